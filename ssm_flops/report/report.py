@@ -133,7 +133,11 @@ class Report:
         if data.get("schema") != SCHEMA:
             raise InputError(f"this release opens reports of schema {SCHEMA}, not {data.get('schema')!r}")
         try:
-            stored = {each.name: data[each.name] for each in fields(cls)}
+            # A field that was added after the report was stored keeps its default.
+            stored = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+            missing = [name for name in _IN_EVERY_RELEASE if name not in stored]
+            if missing:
+                raise KeyError(missing[0])
             return cls(**{**stored, "rows": tuple(Row(**row) for row in data["rows"])})
         except (KeyError, TypeError) as error:
             raise InputError(f"not a whole report: {error}") from error
@@ -151,6 +155,7 @@ class Report:
         return self.render("html")
 
 
+_IN_EVERY_RELEASE = ("rows", "unsupported", "assumptions")  # without them a count would pass for complete
 _DERIVED = """unit total forward backward recompute params bytes by_kind by_operator by_module backward_by_module
     bytes_by_operator bytes_by_module"""
 

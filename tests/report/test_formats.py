@@ -1,9 +1,11 @@
+import dataclasses
 import json
 from pathlib import Path
 
 import pytest
 
 from ssm_flops import Report
+from ssm_flops.core.errors import InputError
 from ssm_flops.report.report import Row
 
 NAME = "=1+[red]a_b|<i>\x1b[2J\\input{x}%"
@@ -29,3 +31,12 @@ def test_a_stored_report_of_schema_1_opens_whole():
     stored = json.loads(Path(__file__).with_name("schema_1.json").read_text())
     reopened = Report.from_dict(stored).to_dict()
     assert {key: reopened[key] for key in stored} == stored
+
+
+def test_a_stored_report_opens_after_a_field_is_added():
+    stored = json.loads(Path(__file__).with_name("schema_1.json").read_text())
+    later = dataclasses.make_dataclass("Later", [("joules", int, None)], bases=(Report,), frozen=True)
+    assert (later.from_dict(stored).total, later.from_dict(stored).joules) == (stored["total"], None)
+    for key in ("name", "unsupported"):
+        with pytest.raises(InputError, match=key):
+            Report.from_dict({name: value for name, value in stored.items() if name != key})
