@@ -13,13 +13,13 @@ import torch
 from .core.errors import NeedsValuesError, import_extra
 from .eager.analysis import analyze
 from .eager.scopes import Driver
-from .openmmlab.inference import inference, show_direct_calls
-from .openmmlab.rules import rules_from
 from .profiles.peaks import find_device
 from .profiles.utilisation import current_gpu, dtype_name, peak_for
 from .report import Report
 from .report.formats import scaled
 from .report.layout import notes
+from .sources.handlers import rules_from
+from .sources.openmmlab import inference, show_direct_calls
 
 __all__ = ["FlopsHook"]
 

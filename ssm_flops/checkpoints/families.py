@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..core import Request
 from ..core.errors import InputError
 from ..report import Report
 from . import language, vim, vmamba
 from .files import Checkpoint
 from .pickles import Stored
-from .walk import Request, Walk, is_buffer
+from .walk import Walk, is_buffer
 
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _MIXER = r"layers\.\d+\.mixer\.A_log"

@@ -5,29 +5,15 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from ..core import Options, TensorSpec
+from ..core import Request, TensorSpec
 from ..core.errors import InputError
 from ..kernels import OPS, price
 from ..kernels.table import traffic
 from ..report.ledger import FORWARD, Ledger, charges
 
 _BUFFERS = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|freqs_cos|freqs_sin|inv_freq)$")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to count. ``hidden`` has what the user said of things that shapes cannot show."""
-
-    options: Options = field(default_factory=Options)
-    size: tuple[int, int] | None = None
-    seq_len: int | None = None
-    batch: int = 1
-    backward: bool = False
-    decode: bool = False
-    hidden: Mapping[str, Any] = field(default_factory=dict)
 
 
 def is_buffer(key: str) -> bool:

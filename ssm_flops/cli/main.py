@@ -11,16 +11,15 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from ..checkpoints.presets import PRESETS
-from ..checkpoints.walk import Request
-from ..core import Options
+from ..core import Options, Request
 from ..core.errors import InputError, SsmFlopsError, UnsupportedError
 from ..report import Report
 from ..report.formats import printable
 from ..report.layout import comparison_document, notes
 from ..report.report import SCHEMA
+from ..sources.opening import Source, open_source
 from . import arguments
 from .messages import about, warn_beside_csv, with_progress
-from .sources import Source, open_source
 
 _FLAGS = {"size": "--size", "seq_len": "--seq-len"}
 

@@ -2,5 +2,6 @@
 
 from .calls import Call, Dims, Shape, TensorSpec, specs_in
 from .conventions import Cost, Options, Part
+from .request import Request
 
-__all__ = ["Call", "Cost", "Dims", "Options", "Part", "Shape", "TensorSpec", "specs_in"]
+__all__ = ["Call", "Cost", "Dims", "Options", "Part", "Request", "Shape", "TensorSpec", "specs_in"]

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture.interception import intercepting
 from ..core import Options
 from ..core.errors import InputError
 from ..report import Report
-from ..standins import internals, specs
+from ..runtime import internals
+from ..runtime.patches import Patches
+from ..shapes import specs
+from ..shapes.shape_mode import ShapeMode, current_shape_mode
 from ..standins.block import gpu_stood_in
-from ..standins.interception import intercepting
-from ..standins.patches import Patches
-from ..standins.shape_mode import ShapeMode, current_shape_mode
 from .borrowing import borrowed
 from .leftovers import constants_made_real
 from .recorder import Recorder

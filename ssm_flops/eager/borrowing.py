@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ..core.errors import InputError
-from ..standins import internals
-from ..standins.patches import Patches
+from ..runtime import internals
+from ..runtime.patches import Patches
 
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 

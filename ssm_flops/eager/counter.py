@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from ..capture.interception import intercepting
 from ..core import Options
 from ..core.errors import InputError
 from ..report import Ledger, Report
-from ..standins.interception import intercepting
 from .recorder import Recorder
 from .rules import ExtraRules, Rule
 from .scopes import Modules

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import torch
 
 from ..core.errors import AssumptionWarning, NeedsValuesError
-from ..standins import internals, values
+from ..runtime import internals
+from ..shapes import values
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..standins import internals, specs
-from ..standins.meta_ops import OpInfo
+from ..runtime import internals
+from ..shapes import specs
+from ..shapes.meta_ops import OpInfo
 
 
 class _Function(threading.local):

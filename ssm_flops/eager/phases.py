@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE
-from ..standins import internals
+from ..runtime import internals
 from .scopes import Scope
 
 ROOT = Scope()

@@ -8,8 +8,8 @@ from ..core import Call, Options
 from ..kernels import Op, price
 from ..kernels.table import is_bookkeeping, traffic
 from ..report.ledger import Charge, charges
-from ..standins import meta_ops, specs
-from ..standins.meta_ops import OpInfo
+from ..shapes import meta_ops, specs
+from ..shapes.meta_ops import OpInfo
 
 _MOST_REMEMBERED = 20_000
 _PADDED = "Nested tensors are counted as if padded to their longest member."

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture import composites
+from ..capture.watchers import Job, Watcher, on_unwatched, watchers
 from ..core import Call, Options
 from ..kernels import Op, price
 from ..kernels.table import traffic
 from ..report.ledger import BACKWARD, RECOMPUTE, Charge, Ledger
-from ..standins import composites, internals, meta_ops, specs, values
-from ..standins.meta_ops import OpInfo
-from ..standins.patches import Patches, SharedPatches
-from ..standins.shape_mode import ShapeMode
-from ..standins.watchers import Job, Watcher, on_unwatched, watchers
+from ..runtime import internals
+from ..runtime.patches import Patches, SharedPatches
+from ..shapes import meta_ops, specs, values
+from ..shapes.meta_ops import OpInfo
+from ..shapes.shape_mode import ShapeMode
 from . import scopes
 from .opaque import OpaqueWork
 from .phases import ROOT, Phases, grad_fns

@@ -8,7 +8,7 @@ from typing import Any
 from ..core.errors import InputError
 from ..kernels import OPS, Op, alias
 from ..report.ledger import Charge
-from ..standins import internals
+from ..runtime import internals
 
 Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 

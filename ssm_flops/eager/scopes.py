@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..capture.fallbacks import runs_a_scan
+from ..capture.watchers import Watcher, unwatched, watchers
 from ..core.errors import InputError
-from ..standins import internals
-from ..standins.fallbacks import runs_a_scan
-from ..standins.patches import Patches, SharedPatches
-from ..standins.watchers import Watcher, unwatched, watchers
+from ..runtime import internals
+from ..runtime.patches import Patches, SharedPatches
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..capture.interception import match_function
+from ..capture.watchers import Job
 from ..core import Call, Options, TensorSpec
 from ..core.errors import UnsupportedError
 from ..kernels import Op
-from ..standins import specs
-from ..standins.interception import match_function
-from ..standins.shape_mode import HOW_TO_ADD
-from ..standins.watchers import Job
+from ..shapes import specs
+from ..shapes.shape_mode import HOW_TO_ADD
 
 KEPT = "ssm_flops_kept"  # set on an attention node: how many entries of its mask keep a pair
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from ..capture.fallbacks import runs_a_scan
+from ..capture.watchers import Trace
 from ..core import Options
-from ..standins.fallbacks import runs_a_scan
-from ..standins.watchers import Trace
 from . import handlers as table
 from .handlers import PYTHON_OP, Handler, TableHandler
 from .hosts import Host, Tracer

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from ..standins import composites, internals, specs
-from ..standins.interception import intercepting, is_followed
-from ..standins.patches import Patches
-from ..standins.watchers import Trace, setting
+from ..capture import composites
+from ..capture.interception import intercepting, is_followed
+from ..capture.watchers import Trace, setting
+from ..runtime import internals
+from ..runtime.patches import Patches
+from ..shapes import specs
 from . import nodes
 from .handlers import free_ops
 from .hosts import Tracer, remove_scope_hooks

@@ -1,1 +1,1 @@
-"""Runs GPU-only code on shapes alone, and tells the counters which kernels it calls."""
+"""Stands in for what is not there or must not be touched: GPU modules, the GPU, and the user's model."""

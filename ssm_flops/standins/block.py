@@ -7,9 +7,11 @@ from contextlib import contextmanager
 
 import torch
 
-from . import devices, imports, interception, values
-from .patches import Patches, SharedPatches
-from .shape_mode import ShapeMode, current_shape_mode
+from ..capture import interception
+from ..runtime.patches import Patches, SharedPatches
+from ..shapes import values
+from ..shapes.shape_mode import ShapeMode, current_shape_mode
+from . import devices, imports
 
 
 def _install(patches: Patches) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import internals
-from .patches import Patches
+from ..runtime import internals
+from ..runtime.patches import Patches
+from ..shapes.shape_mode import current_shape_mode
 from .replacements import REPLACED
-from .shape_mode import current_shape_mode
 
 
 class DeviceMode(TorchFunctionMode):

@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 
-from . import interception, internals, quirks
-from .patches import Patches
+from ..capture import interception
+from ..capture.watchers import local, setting
+from ..runtime import internals
+from ..runtime.patches import Patches
+from ..shapes.shape_mode import current_shape_mode
+from . import quirks
 from .placeholders import StandInModule, stand_in
-from .shape_mode import current_shape_mode
-from .watchers import local, setting
 
 STOOD_IN = (
     "triton",

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import interception
-from .watchers import local
+from ..capture import interception
+from ..capture.watchers import local
 
 TRITON_VERSION = "3.5.0"
 

@@ -7,8 +7,8 @@ import importlib.metadata
 import importlib.util
 from types import ModuleType
 
-from .patches import Patches
-from .watchers import local
+from ..capture.watchers import local
+from ..runtime.patches import Patches
 
 # Vim's fork of mamba-ssm, and mamba-ssm up to 2.2, import names that transformers 5 merged into one.
 _MERGED_OUTPUTS = ("GreedySearchDecoderOnlyOutput", "SampleDecoderOnlyOutput")

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from . import internals, values
-from .shape_mode import current_shape_mode
+from ..runtime import internals
+from ..shapes import values
+from ..shapes.shape_mode import current_shape_mode
 
 
 def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -12,8 +12,8 @@ import torch
 
 from ..core import Call, Options
 from ..kernels import Op
-from . import internals
-from .meta_ops import OpInfo
+from ..runtime import internals
+from ..shapes.meta_ops import OpInfo
 
 
 @dataclass(eq=False)

@@ -19,9 +19,11 @@ from ..core import Options
 from ..core.errors import StandInError, UnsupportedError
 from ..kernels import OPS, Op
 from ..kernels.matching import Match, Signature, match
-from . import block_masks, fallbacks, fast_paths, functions, internals, nodes, specs
-from .patches import Patches, SharedPatches
-from .shape_mode import HOW_TO_ADD, current_shape_mode
+from ..runtime import internals
+from ..runtime.patches import Patches, SharedPatches
+from ..shapes import block_masks, specs
+from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
+from . import fallbacks, fast_paths, functions, nodes
 from .watchers import Job, Trace, local, setting, watchers
 
 

@@ -9,7 +9,8 @@ import torch
 
 from ..core import Options
 from ..kernels import Op, dispatched
-from . import internals, specs
+from ..runtime import internals
+from . import specs
 
 _MOST_REMEMBERED = 20_000
 _RESIZES = ("aten::resize_", "aten::resize_as_", "aten::set_")

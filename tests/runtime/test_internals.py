@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
+from ssm_flops.capture import functions
 from ssm_flops.plugin.hosts import Host
-from ssm_flops.standins import functions, internals
-from ssm_flops.standins.patches import Patches
+from ssm_flops.runtime import internals
+from ssm_flops.runtime.patches import Patches
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ from ssm_flops.standins.patches import Patches
     ],
 )
 def test_name_exists(owner, name):
-    assert hasattr(owner, name), f"{name} has moved: mend ssm_flops/standins/internals.py"
+    assert hasattr(owner, name), f"{name} has moved: mend ssm_flops/runtime/internals.py"
 
 
 def test_schema():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..checkpoints.files import read_json
-from ..checkpoints.walk import Request
+from ..core import Request
 from ..core.errors import InputError, import_extra
 from .decoding import next_token
 from .factories import Built

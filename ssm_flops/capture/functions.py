@@ -10,8 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from . import internals
-from .patches import Patches
+from ..runtime import internals
+from ..runtime.patches import Patches
 
 Wrap = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.errors import AssumptionWarning, NeedsValuesError
-from . import internals
+from ..runtime import internals
 
 LARGEST_BYTES = 2**28
 _CACHED_BYTES = 2**20

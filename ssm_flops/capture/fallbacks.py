@@ -13,8 +13,8 @@ import torch
 
 from ..kernels import OPS
 from ..kernels.matching import Match, Signature, match
-from . import internals
-from .patches import Patches
+from ..runtime import internals
+from ..runtime.patches import Patches
 
 Redirect = Callable[[Match, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 

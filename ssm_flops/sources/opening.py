@@ -11,10 +11,10 @@ from typing import Protocol
 from ..checkpoints.families import Model, UnknownFamilyError
 from ..checkpoints.files import SUFFIXES, read_checkpoint, read_json, weight_files
 from ..checkpoints.presets import PRESETS, preset
-from ..checkpoints.walk import Request
+from ..cli.messages import about
+from ..core import Request
 from ..core.errors import InputError
 from ..report import Report
-from .messages import about
 
 _FACTORY = re.compile(r"(.+?\.py|[\w.]+):([A-Za-z_][\w.]*(?:\(.*)?)", re.DOTALL)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")

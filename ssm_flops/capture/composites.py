@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from . import internals, meta_ops, specs, values
-from .meta_ops import OpInfo
-from .patches import Patches, SharedPatches
+from ..runtime import internals
+from ..runtime.patches import Patches, SharedPatches
+from ..shapes import meta_ops, specs, values
+from ..shapes.meta_ops import OpInfo
 from .watchers import local, unwatched, watchers
 
 ATTENTION = "scaled_dot_product_attention"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..checkpoints.walk import Request
+from ..core import Request
 from ..core.errors import AssumptionWarning, InputError, SsmFlopsError
 from ..eager.analysis import analyze
 from ..report import Report

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..eager.rules import Rule
 from ..plugin.handlers import Handler, chosen
-from ..standins import internals, specs
+from ..runtime import internals
+from ..shapes import specs
 
 
 def rules_from(flop_handlers: Any) -> dict[str, Rule | str | None]:

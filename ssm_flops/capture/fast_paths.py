@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .patches import Patches
-from .shape_mode import current_shape_mode
+from ..runtime.patches import Patches
+from ..shapes.shape_mode import current_shape_mode
 
 _KERNELS = """selective_scan_fn mamba_inner_fn selective_state_update mamba_chunk_scan_combined
     mamba_split_conv1d_scan_combined causal_conv1d_fn causal_conv1d_update"""

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from . import internals, specs
+from ..runtime import internals
+from ..shapes import specs
 
 _NUMBER_SOURCES = ("prim::NumToTensor", "prim::Constant")
 

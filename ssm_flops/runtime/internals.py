@@ -1,4 +1,4 @@
-"""Every private torch name that the library uses. ``tests/standins/test_internals.py`` says when one moves."""
+"""Every private torch name that the library uses. ``tests/runtime/test_internals.py`` says when one moves."""
 
 from __future__ import annotations
 

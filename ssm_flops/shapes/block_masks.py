@@ -9,7 +9,8 @@ import torch
 
 from ..core import Call, Options, TensorSpec
 from ..core.errors import NeedsValuesError
-from . import internals, values
+from ..runtime import internals
+from . import values
 from .shape_mode import ShapeMode
 
 

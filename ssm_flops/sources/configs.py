@@ -14,14 +14,15 @@ import torch
 
 from ..checkpoints.families import without_wrappers
 from ..checkpoints.files import Checkpoint
-from ..checkpoints.walk import Request, is_buffer
+from ..checkpoints.walk import is_buffer
+from ..core import Request
 from ..core.errors import InputError, import_extra
-from ..openmmlab.inference import inference, is_detector
-from ..openmmlab.rules import rules_from
 from ..report import Report
-from ..standins.patches import Patches
+from ..runtime.patches import Patches
 from .factories import load_file
+from .handlers import rules_from
 from .live import LiveModel, Sample, users_code
+from .openmmlab import inference, is_detector
 
 
 class Configured(LiveModel):

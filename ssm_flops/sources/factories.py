@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoints.walk import Request
+from ..core import Request
 from ..core.errors import InputError
 from ..eager.analysis import first_layer
 from .decoding import next_token

@@ -12,7 +12,8 @@ import torch
 from ..core import Call, Options, TensorSpec
 from ..core.errors import NeedsValuesError
 from ..kernels import Op
-from . import internals, values
+from ..runtime import internals
+from . import values
 
 DTYPE_NAMES = {value: str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype}
 _HOLDERS = (torch.Tensor, Mapping, tuple, list)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from ..capture.watchers import Job, local
 from ..core.errors import SsmFlopsError, UnsupportedError
-from . import internals, meta_ops, specs, values
+from ..runtime import internals
+from . import meta_ops, specs, values
 from .meta_ops import OpInfo
-from .watchers import Job, local
 
 aten = torch.ops.aten
 _META, _CPU = internals.META, torch.device("cpu")

@@ -1,0 +1,1 @@
+"""Catches the calls that a dispatch mode does not see, and tells the counters of them."""

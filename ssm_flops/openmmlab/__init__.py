@@ -1,1 +1,0 @@
-"""Counts OpenMMLab models with ``analyze()``, for the command and for the hook."""

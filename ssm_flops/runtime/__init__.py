@@ -1,0 +1,1 @@
+"""torch's private names, temporary patches, and the walker of nested containers."""
