@@ -12,6 +12,7 @@ import torch
 
 from .core.errors import NeedsValuesError, import_extra
 from .eager.analysis import analyze
+from .eager.rules import Rules
 from .eager.scopes import Driver
 from .profiles.peaks import find_device
 from .profiles.utilisation import current_gpu, dtype_name, peak_for
@@ -19,7 +20,7 @@ from .report import Report
 from .report.formats import scaled
 from .report.layout import notes
 from .sources.handlers import rules_from
-from .sources.openmmlab import inference, show_direct_calls
+from .sources.openmmlab import infer, show_direct_calls
 
 __all__ = ["FlopsHook"]
 
@@ -47,8 +48,7 @@ class FlopsHook(_Hook):  # type: ignore[misc]
             runner.logger.info(f"ssm_flops: {sum(weight.numel() for weight in model.parameters()):,} parameters")
             if self._input_shape:
                 assumptions: list[str] = []
-                tested = inference(model, assumptions.append)
-                run = Driver(model, lambda images: tested.eval()(images))
+                run = Driver(model, lambda stand_in, images: infer(stand_in.eval(), images, assumptions.append))
                 report = analyze(run, input_shape=tuple(self._input_shape), extra_rules=_rules(runner))
                 _log(runner, report, f"{report.total:,} multiply-adds at {tuple(self._input_shape)}", assumptions)
 
@@ -81,11 +81,10 @@ class FlopsHook(_Hook):  # type: ignore[misc]
         model, assumptions = _model(runner), ["Every sample is taken to cost what those of the first batch do."]
         count = functools.partial(analyze, convention="torch", backward=True, extra_rules=_rules(runner))
         try:
-            report = count(Driver(model, functools.partial(_losses, model)), (batch,))
+            report = count(Driver(model, _losses), (batch,))
         except NeedsValuesError:
             assumptions.append("The losses depend on the predictions, so the network is counted as at test time.")
-            tested = inference(model, assumptions.append)
-            report = count(Driver(model, lambda data: tested(model.data_preprocessor(data, True)["inputs"])), (batch,))
+            report = count(Driver(model, functools.partial(_as_at_test_time, assume=assumptions.append)), (batch,))
         self._flops_per_sample = report.total / _batch_size(batch)
         passes = f"forward {scaled(report.forward)}, backward {scaled(report.backward)}"
         _log(runner, report, f"{report.total:,} FLOPs a training step ({passes})", assumptions)
@@ -108,7 +107,7 @@ def _model(runner: Any) -> Any:
     return runner.model.module if _mmengine.model.is_model_wrapper(runner.model) else runner.model
 
 
-def _rules(runner: Any) -> dict[str, Callable[..., Any] | str | None]:
+def _rules(runner: Any) -> Rules:
     return rules_from(runner.cfg.get("flop_handlers"))
 
 
@@ -118,6 +117,10 @@ def _losses(model: Any, batch: Any) -> torch.Tensor:
     losses = model(**data, mode="loss") if isinstance(data, Mapping) else model(*data, mode="loss")
     loss: torch.Tensor = model.parse_losses(losses)[0]
     return loss
+
+
+def _as_at_test_time(model: Any, batch: object, assume: Callable[[str], object]) -> Any:
+    return infer(model, model.data_preprocessor(batch, True)["inputs"], assume)
 
 
 def _batch_size(batch: Any) -> int:

@@ -80,10 +80,9 @@ def refused(command):
 @pytest.fixture
 def scratch_table():
     """Kernels that a test registers are gone after it."""
-    from ssm_flops.kernels import KERNELS, OPS
+    from ssm_flops.kernels import KERNELS, table
 
-    kernels, ops = set(KERNELS), set(OPS)
+    before = set(KERNELS)
     yield
-    for table, before in ((KERNELS, kernels), (OPS, ops)):
-        for name in set(table) - before:
-            del table[name]
+    for name in set(KERNELS) - before:
+        table.remove(name)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from ..runtime import internals
+from ..runtime.internals import Arguments, Keywords, Operator
 from ..runtime.patches import Patches, SharedPatches
-from ..shapes import meta_ops, specs, values
+from ..shapes import meta_ops, values
 from ..shapes.meta_ops import OpInfo
 from .watchers import local, unwatched, watchers
 
@@ -20,7 +21,7 @@ _OTHERS = """linear matmul einsum tensordot inner bilinear lstm.input gru.input 
 _NAMES = {f"aten::{spelling.partition('.')[0]}" for spelling in (ATTENTION, *_OTHERS.split())}
 
 
-def run_whole(func: Any, args: Any, kwargs: Any, op: OpInfo | None = None) -> Any:
+def run_whole(func: Operator, args: Arguments, kwargs: Keywords, op: OpInfo | None = None) -> Any:
     """Runs a composite op, and tells the watchers if it is one of those that are priced whole."""
     op = op or meta_ops.info(func)
     proceed: Callable[[], Any] = functools.partial(internals.decompose, func, args, kwargs)
@@ -29,7 +30,7 @@ def run_whole(func: Any, args: Any, kwargs: Any, op: OpInfo | None = None) -> An
     if local.trace and local.trace.options.masked:
         mask = meta_ops.arguments(op, args, kwargs).get("attn_mask")
         if mask is not None:
-            local.trace.masks.append((mask, specs.kept_by(mask)))
+            local.trace.mask_used(mask)
     listeners = watchers()
     if not listeners and not local.trace and not internals.dispatch_modes():
         unwatched(*args)
@@ -39,7 +40,13 @@ def run_whole(func: Any, args: Any, kwargs: Any, op: OpInfo | None = None) -> An
 
 
 def on_shapes(
-    func: Any, op: OpInfo, key: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any, run: Callable[[], Any]
+    func: Operator,
+    op: OpInfo,
+    key: Hashable,
+    tensors: list[torch.Tensor],
+    args: Arguments,
+    kwargs: Keywords,
+    run: Callable[[], Any],
 ) -> Any:
     """The result without running the pieces, unless they would work out values that may be read."""
     if all(not tensor.is_meta or values.recipe_of(tensor) for tensor in tensors):
@@ -48,7 +55,7 @@ def on_shapes(
         return meta_ops.run(func, op, key, args, kwargs)
 
 
-def _hook(func: Any) -> Callable[..., Any]:
+def _hook(func: Operator) -> Callable[..., Any]:
     op = meta_ops.info(func)
     return lambda *args, **kwargs: run_whole(func, args, kwargs, op)
 
@@ -56,7 +63,9 @@ def _hook(func: Any) -> Callable[..., Any]:
 def _install(patches: Patches) -> None:
     library = torch.library.Library("aten", "IMPL")
     patches.callback(internals.unregister, library)
-    keys = ["AutogradMeta", "AutogradCPU"] + ["AutogradCUDA"] * torch.cuda.is_available()
+    keys = ["AutogradMeta", "AutogradCPU"]
+    if torch.cuda.is_available():
+        keys.append("AutogradCUDA")
     for spelling in (ATTENTION, *_OTHERS.split()):
         name, _, overload = spelling.partition(".")
         if hasattr(torch.ops.aten, name):

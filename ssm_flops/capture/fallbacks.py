@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,12 +12,13 @@ from typing import Any
 
 import torch
 
-from ..kernels import OPS
-from ..kernels.matching import Match, Signature, match
+from ..kernels import OPS, table
+from ..kernels.matching import CallableSignature, Match, match
 from ..runtime import internals
 from ..runtime.patches import Patches
 
 Redirect = Callable[[Match, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Route = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _WITHOUT_KERNELS = {"torch", "numpy", "sympy", "mpmath", "scipy", "pandas", "matplotlib", *sys.stdlib_module_names}
 # The parameter that holds the decay, in Mamba and its copies, S4, RWKV and RecurrentGemma.
@@ -31,12 +33,17 @@ def _trampoline(*args: Any, **kwargs: Any) -> Any:
 
 
 def _names() -> set[str]:
+    return _names_in(table.version)
+
+
+@functools.lru_cache(maxsize=1)
+def _names_in(version: int) -> set[str]:
     return {name.removesuffix("()") for name in OPS if name.endswith("()")}
 
 
 def namespaces_with_kernels() -> list[Mapping[str, Any]]:
     names, modules = _names(), list(sys.modules.values())
-    stamp = len(names), len(modules), id(modules[-1])
+    stamp = table.version, len(modules), id(modules[-1])
     found = _searched.get(stamp)
     if found is None:
         _searched.clear()
@@ -68,26 +75,31 @@ def _innermost(wrapper: Any, name: str, depth: int = 6) -> Iterator[FunctionType
         wrapper = inspect.getattr_static(wrapper, "forward")
     if type(wrapper) is not FunctionType or not depth:
         return
-    if not wrapper.__closure__:
-        yield from [wrapper] * (wrapper.__code__.co_name == name)
+    if not wrapper.__closure__ and wrapper.__code__.co_name == name:
+        yield wrapper
     for cell in wrapper.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell
             yield from _innermost(cell.cell_contents, name, depth - 1)
 
 
 def _redirect(function: FunctionType, patches: Patches, redirect: Redirect) -> None:
-    """Swaps the function's code, not its name: that reaches every alias, such as ``self.scan = selective_scan_ref``."""
     if "__signature__" in vars(function):
         return
-    found = match(f"{function.__name__}()", function.__module__ or "", Signature.of(function))
-    if found is None:
+    found = match(f"{function.__name__}()", function.__module__ or "", CallableSignature.of(function))
+    if found is not None:
+        reroute(patches, function, functools.partial(redirect, found))
+
+
+def reroute(patches: Patches, function: Callable[..., Any], route: Route) -> None:
+    """Sends each call of ``function`` to ``route(the original, args, kwargs)``.
+
+    It swaps the function's code, not its name: that reaches every alias, such as ``self.scan = selective_scan_ref``.
+    """
+    if not isinstance(function, FunctionType) or function.__closure__:
         return
     original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
-
-    def target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return redirect(found, original, args, kwargs)
-
+    target = functools.partial(route, original)
     template = _trampoline.__code__
     constants = tuple(target if constant == _MARK else constant for constant in template.co_consts)
     patches.set(function, "__signature__", inspect.signature(function))

@@ -10,26 +10,29 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..runtime import internals
 from ..runtime.patches import Patches
 
-Wrap = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
+FunctionClass = type[torch.autograd.Function]
+Wrap = Callable[[FunctionClass, Callable[..., Any]], Callable[..., Any]]
 
 
-def own(function: Any, name: str) -> Any:
+def own(function: FunctionClass, name: str) -> Any:
     """``function.name`` as it is without the hook."""
     found = next(vars(base)[name] for base in function.__mro__ if name in vars(base))
     return found.__get__(None, function) if hasattr(found, "__get__") else found
 
 
-def takes_context(function: Any) -> bool:
+def takes_context(function: FunctionClass) -> bool:
     return own(function, "setup_context") is own(internals.FunctionBase, "setup_context")
 
 
 def hook(patches: Patches, name: str, wrap: Wrap) -> None:
     meta = type(internals.FunctionBase)
 
-    def unhooked(change: Callable[..., None], function: Any, *value: Any) -> None:
+    def unhooked(change: Callable[..., None], function: FunctionClass, *value: Any) -> None:
         delattr(meta, name)
         try:
             change(function, name, *value)

@@ -7,37 +7,40 @@ counters that are watching are told in either case.
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..core import Options
-from ..core.errors import StandInError, UnsupportedError
-from ..kernels import OPS, Op
-from ..kernels.matching import Match, Signature, match
+from ..core.errors import UnsupportedError
+from ..kernels import OPS, Op, table
+from ..kernels.matching import CallableSignature, Match, match
 from ..runtime import internals
+from ..runtime.containers import tensors_in
+from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches, SharedPatches
+from ..runtime.threads import setting
 from ..shapes import block_masks, specs
 from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
 from . import fallbacks, fast_paths, functions, nodes
-from .watchers import Job, Trace, local, setting, watchers
+from .functions import FunctionClass
+from .launches import outside_block, watch_triton
+from .watchers import Job, TraceListener, local, watchers
 
 
-def match_function(function: Any, forced: Op | None = None) -> Match | None:
-    return _match_function(function, forced, len(OPS))
+def match_function(function: FunctionClass, forced: Op | None = None) -> Match | None:
+    return _match_function(function, forced, table.version)
 
 
 @functools.lru_cache(maxsize=1024)
-def _match_function(function: Any, forced: Op | None, table_size: int) -> Match | None:
-    signature = Signature.of(functions.own(function, "forward"), skip_first=functions.takes_context(function))
+def _match_function(function: FunctionClass, forced: Op | None, version: int) -> Match | None:
+    signature = CallableSignature.of(functions.own(function, "forward"), skip_first=functions.takes_context(function))
     return match(function.__name__, function.__module__, signature, forced)
 
 
-def _current_trace() -> Trace | None:
+def _current_trace() -> TraceListener | None:
     return local.trace if internals.tracing_state() else None
 
 
@@ -48,12 +51,14 @@ def _is_wanted() -> bool:
 class _Invocation:
     """One call of a Function's forward or of a plain function."""
 
-    def __init__(self, name: str, found: Match | None, run: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, name: str, found: Match | None, run: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> None:
         self.name, self.trace, self.watchers = name, _current_trace(), watchers()
         self.on_shapes = current_shape_mode() is not None
         if internals.tracing_state():
             args, kwargs = nodes.with_plain_sizes((args, kwargs))
-        self.tensors = specs.tensors_in((args, kwargs))
+        self.tensors = tensors_in((args, kwargs))
         self.own_code: Callable[[], Any] = functools.partial(run, *args, **kwargs)
         self.arguments = args, kwargs
         self.job = Job()
@@ -83,13 +88,13 @@ class _Invocation:
             else:
                 proceed = functools.partial(watcher.function, self.name, *self.arguments, proceed)
         if self.trace:
-            self.trace.jobs.append(self.job)
+            self.trace.function_called(self.job)
         if not (self.trace or op):
             return proceed()
         # Suspended, inner ops cannot leak into the outer graph, and sizes stay the ints that Triton needs.
         with internals.tracing_suspended():
             result = proceed()
-            outputs = specs.tensors_in(result)
+            outputs = tensors_in(result)
             if call and self.watchers:
                 self.job.call = call._replace(outputs=tuple(map(specs.spec_of, outputs)))
         nodes.introduce_to_tracer(outputs)
@@ -102,15 +107,16 @@ class _Invocation:
             self.claim([ctx])
 
     def claim(self, graph_nodes: Sequence[Any]) -> None:
-        for watcher in self.watchers if self.job.op and self.job.call else ():
-            watcher.claim(self.job, self.tensors, graph_nodes)
+        if self.job.op and self.job.call:
+            for watcher in self.watchers:
+                watcher.claim(self.job, self.tensors, graph_nodes)
 
 
-def is_followed(function: Any) -> bool:
+def is_followed(function: FunctionClass) -> bool:
     return not function.__module__.startswith("torch.")
 
 
-def _wrap_forward(function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_forward(function: FunctionClass, forward: Callable[..., Any]) -> Callable[..., Any]:
     if not is_followed(function) or issubclass(function, nodes.FunctionNode) or not _is_wanted():
         return forward
 
@@ -132,7 +138,7 @@ def _wrap_forward(function: Any, forward: Callable[..., Any]) -> Callable[..., A
     return routed
 
 
-def _wrap_setup_context(function: Any, setup: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_setup_context(function: FunctionClass, setup: Callable[..., Any]) -> Callable[..., Any]:
     if functions.takes_context(function) or not is_followed(function) or not _is_wanted():
         return setup
 
@@ -146,7 +152,7 @@ def _wrap_setup_context(function: Any, setup: Callable[..., Any]) -> Callable[..
     return routed
 
 
-def call_function(found: Match, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_function(found: Match, run: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
     if not _is_wanted():
         return run(*args, **kwargs)
     invocation = _Invocation(found.op.name.removesuffix("()"), found, run, args, kwargs)
@@ -154,7 +160,7 @@ def call_function(found: Match, run: Callable[..., Any], args: tuple[Any, ...], 
         return run(*args, **kwargs)
     if not (invocation.on_shapes or invocation.trace):
         result = invocation.run()
-        invocation.claim([tensor.grad_fn for tensor in specs.tensors_in(result) if tensor.grad_fn])
+        invocation.claim([tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn])
         return result
 
     def body(ctx: Any, node_args: Sequence[Any]) -> Any:
@@ -179,24 +185,8 @@ def _install(patches: Patches) -> None:
 
 
 def _as_one_kernel(run: Callable[[], Any]) -> Any:
-    with setting("inside_kernel", local.inside_kernel + 1):
+    with setting(local, "inside_kernel", local.inside_kernel + 1):
         return run()
-
-
-def launch(name: str, run: Callable[[], Any] | None) -> Any:
-    """A Triton kernel is started. ``run`` is None for a stand-in."""
-    if current_shape_mode():
-        if local.inside_kernel:
-            return None  # the kernel around it has a price, and its own code has made the outputs
-        raise UnsupportedError(f"the Triton kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
-    if run is None:
-        raise outside_block(name)
-    if not local.inside_kernel:
-        for listener in watchers():
-            listener.unknown_launch(name)
-        if local.trace and internals.tracing_state():
-            local.trace.launches.append(name)
-    return run()
 
 
 def call_stand_in(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -205,33 +195,8 @@ def call_stand_in(name: str, *args: Any, **kwargs: Any) -> Any:
         raise outside_block(name)
     for op in OPS.get(f"{name.rpartition('.')[2]}()", ()):
         if op.package == "stand-in":
-            return call_function(Match(op, Signature(op.order, {})), lambda *args, **kwargs: None, args, kwargs)
+            return call_function(Match(op, CallableSignature(op.order, {})), lambda *args, **kwargs: None, args, kwargs)
     raise UnsupportedError(f"the compiled kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
-
-
-def outside_block(name: str) -> StandInError:
-    return StandInError(
-        f"{name} is a stand-in for GPU code and cannot compute anything. Code that was imported inside "
-        "ssm_flops.shape_only() runs only inside such a block."
-    )
-
-
-def _watch_triton(patches: Patches) -> None:
-    """A real launch on meta tensors would write through null pointers, and no dispatch mode would see it."""
-    interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
-    if interface is None or hasattr(interface.__getitem__, "__wrapped__"):
-        return
-    original = interface.__getitem__
-
-    @functools.wraps(original)
-    def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-        inner = kernel
-        while not hasattr(inner, "__name__") and hasattr(inner, "fn"):
-            inner = inner.fn
-        name = getattr(inner, "__name__", "triton")
-        return lambda *args, **kwargs: launch(name, lambda: original(kernel, grid)(*args, **kwargs))
-
-    patches.set(interface, "__getitem__", with_grid)
 
 
 _HOOK = SharedPatches(_install)
@@ -240,17 +205,18 @@ _HOOK = SharedPatches(_install)
 def catch_new_code(model: torch.nn.Module | None = None, also: Iterable[Mapping[str, Any]] = ()) -> None:
     """In every loaded module, and in the files of ``model``, which may have been run without being imported."""
     namespaces = {id(namespace): namespace for namespace in (*fallbacks.namespaces_with_kernels(), *also)}
-    for kind in {type(module) for module in model.modules()} if model is not None else ():
+    kinds = set() if model is None else {type(module) for module in model.modules()}
+    for kind in kinds:
         namespace = getattr(getattr(kind, "forward", None), "__globals__", {})
         namespaces[id(namespace)] = namespace
-    fallbacks.redirect_all(_HOOK.patches, call_function, namespaces.values())
-    for namespace in namespaces.values():
-        fast_paths.take_them(_HOOK.patches, namespace, call_stand_in)
-    _watch_triton(_HOOK.patches)
+    with _HOOK.lock:
+        fallbacks.redirect_all(_HOOK.patches, call_function, namespaces.values())
+        for namespace in namespaces.values():
+            fast_paths.take_them(_HOOK.patches, namespace, call_stand_in)
+        watch_triton(_HOOK.patches)
 
 
-@contextmanager
-def intercepting(model: torch.nn.Module | None = None, also: Iterable[Mapping[str, Any]] = ()) -> Iterator[None]:
-    with _HOOK.held():
-        catch_new_code(model, also)
-        yield
+def intercept(patches: Patches, model: torch.nn.Module | None = None, also: Iterable[Mapping[str, Any]] = ()) -> None:
+    """Until ``patches`` is closed."""
+    _HOOK.hold(patches)
+    catch_new_code(model, also)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..runtime import internals
+from ..runtime.containers import map_tensors, tensors_in
 from ..shapes import specs
 
 _NUMBER_SOURCES = ("prim::NumToTensor", "prim::Constant")
@@ -49,16 +50,18 @@ def as_node(name: str, tensors: Sequence[torch.Tensor], body: Callable[[Any, Seq
 
     def flat_body(ctx: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         results.append(body(ctx, args))
-        return tuple(specs.tensors_in(results[0])) or (torch.empty(0),)
+        return tuple(tensors_in(results[0])) or (torch.empty(0),)
 
     outputs = iter(_named(name).apply(*tensors, [flat_body]))  # in a list that is emptied: a graph keeps its arguments
-    return specs.map_tensors(results.pop(), lambda _: next(outputs))
+    return map_tensors(results.pop(), lambda _: next(outputs))
 
 
 def introduce_to_tracer(outputs: Sequence[torch.Tensor]) -> None:
     """It refuses outputs that need a gradient and that it did not see being made."""
     state = internals.tracing_state()
-    for output in outputs if state else ():
+    if state is None:
+        return
+    for output in outputs:
         value = state.graph().insertNode(state.graph().create("prim::Uninitialized", [], 1)).output()
         value.inferTypeFrom(output)
         internals.set_traced_value(output, value)
@@ -76,10 +79,10 @@ def with_plain_sizes(arguments: Any) -> Any:
         with internals.tracing_suspended():
             return tensor.item()
 
-    return specs.map_tensors(arguments, plain)
+    return map_tensors(arguments, plain)
 
 
-def _is_size(node: Any) -> bool:
+def _is_size(node: torch.Node) -> bool:
     if node.kind() in _NUMBER_SOURCES:
         return True
     sources = [value.node() for value in node.inputs()]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
 from ..core import Call, Options
 from ..kernels import Op
 from ..runtime import internals
+from ..runtime.internals import Arguments, Keywords, Node, Operator
+from ..runtime.threads import restorable
 from ..shapes.meta_ops import OpInfo
 
 
@@ -31,57 +32,60 @@ class Watcher(internals.DispatchMode):
     forced: Mapping[str, Op]  # the user's own choice of entry, by name
     ruled: frozenset[str]  # what the user's own rules price
 
-    def module(self, module: torch.nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def module(self, module: torch.nn.Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
     def kernel(self, op: Op, call: Call, tensors: Sequence[torch.Tensor], run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Any]) -> None:
+    def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Node]) -> None:
         """The autograd graph between ``inputs`` and ``nodes`` is the backward pass of the kernel that has just run."""
         raise NotImplementedError
 
-    def composite(self, func: Any, op: OpInfo, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def composite(self, func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def function(self, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        """One that the table does not price."""
+    def function(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
+        """A Function that the table does not price is called."""
         raise NotImplementedError
 
     def exported(self, tensor: torch.Tensor) -> None:
-        """Its values have been handed to NumPy."""
+        """The values of this tensor have been handed to NumPy."""
         raise NotImplementedError
 
     def unknown_launch(self, name: str) -> None:
         raise NotImplementedError
 
 
-@dataclass
-class Trace:
-    """What the plugin asks of the jit trace that it is about to take, and learns from it."""
+class TraceListener(Protocol):
+    """Whoever is taking a jit trace: what it asks for, and what it is told that the graph will not show."""
 
     options: Options
-    forced: Mapping[str, Op] = field(default_factory=dict)
-    claimed: frozenset[str] = frozenset()  # Functions that the user's own handlers price
-    needs_names: bool = True  # pasted handlers read debug names; ours do not
-    jobs: list[Job] = field(default_factory=list)  # in the order of their nodes
-    launches: list[str] = field(default_factory=list)
-    masks: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)
-    with_lengths: dict[str, list[Job]] = field(default_factory=dict)  # ops priced by values, which a graph lacks
+    forced: Mapping[str, Op]
+    claimed: frozenset[str]  # Functions that the user's own handlers price
+
+    def function_called(self, job: Job) -> None:
+        """A Function, or a plain function of the table, becomes the graph's next PythonOp node."""
+
+    def kernel_launched(self, name: str) -> None:
+        """A Triton kernel without a rule has run."""
+
+    def mask_used(self, mask: torch.Tensor) -> None:
+        """Attention is run with this mask."""
 
 
 class _Local(threading.local):
-    trace: Trace | None = None
+    trace: TraceListener | None = None
     awaiting_context: Any = None  # a call whose Function gets its ctx in setup_context
     importing = 0
     inside_kernel = 0
 
 
-local = _Local()
+local = restorable(_Local())
 
 
 # Told of the modules, and the operands of products, that are used in threads which no counter watches.
-on_unwatched: list[Callable[[object], None]] = []
+on_unwatched: set[Callable[[object], None]] = set()
 
 
 def unwatched(*things: object) -> None:
@@ -92,13 +96,3 @@ def unwatched(*things: object) -> None:
 
 def watchers() -> list[Watcher]:
     return [mode for mode in internals.dispatch_modes() if isinstance(mode, Watcher)]
-
-
-@contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(local, name)
-    setattr(local, name, value)
-    try:
-        yield
-    finally:
-        setattr(local, name, before)

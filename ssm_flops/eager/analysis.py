@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..capture.interception import intercepting
+from ..capture.interception import intercept
 from ..core import Options
 from ..core.errors import InputError
 from ..report import Report
 from ..runtime import internals
+from ..runtime.blocks import Block
+from ..runtime.containers import mapped, tensors_in
 from ..runtime.patches import Patches
+from ..runtime.threads import ThreadState
 from ..shapes import specs
+from ..shapes.real_mode import RealMode
 from ..shapes.shape_mode import ShapeMode, current_shape_mode
-from ..standins.block import gpu_stood_in
-from .borrowing import borrowed
-from .leftovers import constants_made_real
+from ..standins import generators, imports, notices
+from ..standins.block import stand_in_for_gpu
+from ..standins.models import StandIns
+from .backward import run_backward
 from .recorder import Recorder
-from .rules import ExtraRules, Rule
-from .scopes import Modules
+from .rules import ExtraRules, Rules
+from .scopes import Ignored, Modules, ignored_items
+from .substitutes import Substitutes
+
+# The first try freezes the weights, which is quicker, and shares large arrays. These errors say that it cannot.
+_NEEDS_A_THOROUGH_TRY = ("require grad", "read-only")
 
 
 def analyze(
     model: nn.Module,
-    inputs: Any = None,
+    inputs: object = None,
     *,
     input_shape: Sequence[int] | None = None,
     convention: str = "fvcore",
@@ -38,76 +47,103 @@ def analyze(
     backward: bool = False,
     strict: bool = False,
     real: bool = False,
-    extra_rules: Mapping[Any, Rule | str | None] | None = None,
-    extra_ignore_modules: Iterable[Any] = (),
+    extra_rules: Rules | None = None,
+    extra_ignore_modules: Iterable[Ignored] = (),
 ) -> Report:
-    """Count one pass of ``model``, in the mode that it is in, on shapes alone. The model is left as it was.
+    """Count one pass of a model, on shapes alone. A stand-in is run, so the model and the inputs are not touched.
 
-    >>> analyze(model, torch.randn(1, 3, 224, 224)).total
+    Args:
+        model: Any module. It is counted in the mode that it is in, training or evaluation.
+        inputs: A tensor, a tuple of arguments, or a dict of keyword arguments.
+        input_shape: In place of ``inputs``, the shape of one sample, without the batch.
+        convention: ``"fvcore"`` counts a multiply-add as 1 and ``"torch"`` as 2; ``"arithmetic"`` counts every
+            add and multiply.
+        scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        causal: Attention costs all query-key pairs under ``"dense"``, and the ones that it keeps under ``"masked"``.
+        backward: Count the backward pass too.
+        strict: Raise ``UnsupportedError`` if anything is not counted.
+        real: Run the arithmetic, on a copy of the weights, for a model whose control flow depends on activations.
+        extra_rules: Your own prices, by op, Function or name: a function of ``(args, kwargs, out)``, the name of a
+            kernel, or None for no cost.
+        extra_ignore_modules: Modules to leave out, as objects, classes or names.
 
-    ``inputs`` is a tensor, a tuple of arguments or a dict of keyword arguments; ``input_shape`` is that of one sample.
-    ``real`` runs the arithmetic on a copy of the weights, for a model whose control flow depends on its activations.
+    Example:
+        >>> analyze(torch.nn.Linear(8, 4), torch.randn(2, 8)).total
+        64
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}; FlopCounter counts any code")
     if (inputs is None) == (input_shape is None):
         raise InputError("give either `inputs` or `input_shape`")
-    count = functools.partial(
-        _count, model, inputs, input_shape, Options(convention, scan, causal), ExtraRules(extra_rules), backward, real
-    )
-    tensors = itertools.chain(model.parameters(), specs.tensors_in(inputs))
-    device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
-    with contextlib.nullcontext() if real or current_shape_mode() else constants_made_real(device):
-        try:
-            report = count(Modules(model, extra_ignore_modules), weights_learn=backward)
-        except RuntimeError as error:
-            if backward or "require grad" not in str(error):
-                raise
-            report = None
-        # A forward pass is quicker with frozen weights, but one that takes gradients itself needs them.
-        report = report or count(Modules(model, extra_ignore_modules), weights_learn=True)
+    options, rules = Options(convention, scan, causal), ExtraRules(extra_rules)
+    count = _Count(model, inputs, input_shape, options, rules, ignored_items(extra_ignore_modules), backward, real)
+    try:
+        report = count.run(thorough=backward)
+    except (RuntimeError, ValueError) as error:
+        if backward or not any(sign in str(error) for sign in _NEEDS_A_THOROUGH_TRY):
+            raise
+        report = count.run(thorough=True)
     return report.require_complete() if strict else report
 
 
-def _count(
-    model: nn.Module,
-    inputs: Any,
-    input_shape: Sequence[int] | None,
-    options: Options,
-    rules: ExtraRules,
-    backward: bool,
-    real: bool,
-    modules: Modules,
-    *,
-    weights_learn: bool,
-) -> Report:
-    shape_mode = None if real else ShapeMode()
-    recorder = Recorder(options, modules, rules, shape_mode)
-    copy = functools.partial(_on_shapes, shape_mode) if shape_mode else _real_copy
-    grad_mode = backward or torch.is_grad_enabled()  # some layers choose their kernel by it
-    with Patches() as stack:
-        for context in (internals.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad()):
-            stack.enter_context(context)
-        if shape_mode:
-            stack.callback(shape_mode.forget_twins)
+@dataclass
+class _Count:
+    model: nn.Module
+    inputs: object
+    input_shape: Sequence[int] | None
+    options: Options
+    rules: ExtraRules
+    ignored: list[Ignored]
+    backward: bool
+    real: bool
+
+    def run(self, *, thorough: bool) -> Report:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.run(thorough=thorough)
+        is_inside_block = current_shape_mode() is not None
+        with Block() as patches:
+            patches.callback(ThreadState().restore)
+            internals.set_dispatch_modes(())
+            mode = RealMode() if self.real else ShapeMode()
+            if isinstance(mode, ShapeMode) and not is_inside_block:
+                patches.callback(mode.made.settle, self._device())
+                imports.keep_fallbacks(patches)
+            elif isinstance(mode, ShapeMode):
+                patches.callback(mode.made.settle)
+            return self._pass(patches, mode, thorough)
+
+    def _device(self) -> torch.device:
+        tensors = itertools.chain(self.model.parameters(), tensors_in(self.inputs))
+        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+
+    def _pass(self, patches: Patches, mode: ShapeMode | RealMode, thorough: bool) -> Report:
         with internals.without_function_modes():
-            args, kwargs = _arguments(_sample(model, input_shape, real) if input_shape is not None else inputs)
-            given = {"shapes": [list(specs.spec_of(tensor).shape) for tensor in specs.tensors_in((args, kwargs))]}
-            stack.enter_context(borrowed(model, (args, kwargs), lambda x: _leaf(x, copy(x), weights_learn)))
-            # torch reads the memory of a packed sequence's batch sizes.
-            kept = {id(x.batch_sizes) for x in (*args, *kwargs.values()) if isinstance(x, nn.utils.rnn.PackedSequence)}
-            args, kwargs = specs.map_tensors(
-                (args, kwargs), lambda x: x if id(x) in kept else _leaf(x, copy(x, is_input=True), True)
-            )
-        stack.enter_context(intercepting(model) if real else gpu_stood_in(model))
-        with recorder.recording(), torch.set_grad_enabled(grad_mode):
-            output = model(*args, **kwargs)
-            if backward:
-                _run_backward(output, stack, real)
-    return recorder.ledger.report(modules.name, given, modules.parameters.items())
+            inputs = self.inputs if self.input_shape is None else _sample(self.model, self.input_shape, self.real)
+            arguments = _arguments(inputs)
+            given = {"shapes": [list(specs.spec_of(tensor).shape) for tensor in tensors_in(arguments)]}
+        substitutes = Substitutes(mode, arguments, weights_learn=thorough)
+        stand_ins = StandIns(patches, substitutes, copies_arrays=thorough or self.real)
+        mapped(arguments, FunctionType, stand_ins.keep)  # a callback belongs to the caller
+        model, (args, kwargs) = stand_ins.of(self.model), stand_ins.of(arguments)
+        modules = Modules(model, [stand_ins.of(item) for item in self.ignored])
+        if self.real:
+            intercept(patches, model)
+        else:
+            stand_in_for_gpu(patches, model)
+        generators.use_private(patches, mode.generators)
+        notices.silence_fallbacks(patches)
+        recorder = Recorder(self.options, modules, self.rules, mode, stand_ins)
+        recorder.start(patches)
+        if self.backward:  # otherwise it stays as it is, since some layers choose their kernel by it
+            torch.set_grad_enabled(True)
+        output = model(*args, **kwargs)
+        if self.backward:
+            run_backward(output, mode)
+        return recorder.ledger.report(modules.name, given, modules.parameter_counts())
 
 
-def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return (inputs if type(inputs) is tuple else (inputs,)), {}
@@ -125,64 +161,3 @@ def _sample(model: nn.Module, shape: Sequence[int], real: bool) -> torch.Tensor:
     if len(shape) == 1 and isinstance(first_layer(model), nn.Embedding):
         return torch.ones(1, *shape, dtype=torch.long, device=like.device if real else "cpu")
     return torch.zeros(1, *shape, dtype=like.dtype, device=like.device if real else internals.META)
-
-
-def _leaf(original: torch.Tensor, data: torch.Tensor, may_learn: bool) -> torch.Tensor:
-    """A leaf of its own, so that no gradient reaches the user's tensor."""
-    if not isinstance(original, nn.Parameter):
-        return data.requires_grad_(original.requires_grad and may_learn)
-    parameter = nn.Parameter(data, original.requires_grad and may_learn)
-    vars(parameter).update(vars(original))
-    return parameter
-
-
-def _on_shapes(mode: ShapeMode, tensor: torch.Tensor, is_input: bool = False) -> torch.Tensor:
-    """Masks, lengths and ids keep their values. Weights and floating-point inputs are only examples."""
-    if tensor.is_meta:
-        return tensor.detach()
-    if isinstance(tensor, nn.Parameter) or (is_input and tensor.is_floating_point() and not _is_mask(tensor)):
-        return torch.empty_like(tensor, device=internals.META)
-    return mode.twin(tensor)
-
-
-def _is_mask(tensor: torch.Tensor) -> bool:
-    """Of zeros and one other value, as additive masks and padding masks are."""
-    if not tensor.numel() or tensor.is_nested or tensor.layout is not torch.strided:
-        return False
-    low, high = tensor.aminmax()
-    is_additive = bool(high == 0 and low <= specs.MASKED_OUT)
-    return is_additive or (tensor.dim() == 2 and bool(high == 1) and bool(((tensor == 0) | (tensor == 1)).all()))
-
-
-def _real_copy(tensor: torch.Tensor, is_input: bool = False) -> torch.Tensor:
-    if tensor.is_meta:
-        raise InputError("real=True needs real weights and inputs, but these were made on shapes alone")
-    return tensor.detach().clone()  # weights too: some models rescale or clamp theirs as they run
-
-
-def _run_backward(output: Any, stack: Patches, real: bool) -> None:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    roots = [tensor for tensor in specs.tensors_within(output if loss is None else loss) if tensor.requires_grad]
-    if not roots:
-        raise InputError("backward=True, but no output needs a gradient: every parameter and input is frozen")
-    with internals.without_dispatch_modes(), internals.without_function_modes():
-        for leaf in _leaves(roots):  # a closure may hold some that are not ours
-            if not real and not leaf.is_meta:
-                raise InputError(
-                    f"a tensor of shape {tuple(leaf.shape)} needs a gradient, but is neither an input nor an attribute "
-                    "of a module, so it cannot be followed on shapes alone; use real=True"
-                )
-            stack.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-        gradients = [torch.ones_like(root) if real else specs.materialise(specs.spec_of(root)) for root in roots]
-    internals.run_backward(roots, gradients)
-
-
-def _leaves(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    seen, pending = set(), [root.grad_fn for root in roots]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterable
 
 from torch import nn
 
-from ..capture.interception import intercepting
+from ..capture.interception import intercept
 from ..core import Options
 from ..core.errors import InputError
 from ..report import Ledger, Report
+from ..runtime.blocks import Block
+from ..runtime.patches import Patches
 from .recorder import Recorder
-from .rules import ExtraRules, Rule
-from .scopes import Modules
+from .rules import ExtraRules, Rules
+from .scopes import Ignored, Modules, ignored_items
 
 
-class FlopCounter:
+class FlopCounter(Block):
     """Counts whatever runs inside it, and changes no result. Totals add up over uses, until ``reset()``.
 
-    >>> with FlopCounter(model, convention="torch") as counter:
-    ...     model(x).sum().backward()
-    >>> counter.total, counter.report.backward
+    Args:
+        model: The model whose names the modules get. Without it, the first module that is called is the model.
+        convention: ``"fvcore"``, ``"torch"`` or ``"arithmetic"``, as for ``analyze``.
+        scan: ``"parallel"`` or ``"naive"``, as for ``analyze``.
+        causal: ``"dense"`` or ``"masked"``, as for ``analyze``.
+        extra_rules: Your own prices, as for ``analyze``.
+        extra_ignore_modules: Modules to leave out, as objects, classes or names.
+        strict: Raise ``UnsupportedError`` at the end of the block if anything was not counted.
 
-    Modules are named as ``model`` names them; without it, the first module that is called is the model.
+    Example:
+        >>> layer = torch.nn.Linear(8, 4)
+        >>> with FlopCounter(layer) as counter:
+        ...     layer(torch.randn(2, 8)).sum().backward()
+        >>> counter.total, counter.report.backward
+        (128, 64)
     """
 
     def __init__(
@@ -34,51 +44,53 @@ class FlopCounter:
         convention: str = "fvcore",
         scan: str = "parallel",
         causal: str = "dense",
-        extra_rules: Mapping[Any, Rule | str | None] | None = None,
-        extra_ignore_modules: Iterable[Any] = (),
+        extra_rules: Rules | None = None,
+        extra_ignore_modules: Iterable[Ignored] = (),
         strict: bool = False,
     ) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise InputError(f"expected a torch.nn.Module or None, but got {type(model).__name__}")
-        modules = Modules(model, extra_ignore_modules)
-        self._recorder = Recorder(Options(convention, scan, causal), modules, ExtraRules(extra_rules), None)
+        modules = Modules(model, ignored_items(extra_ignore_modules))
+        self._recorder = Recorder(Options(convention, scan, causal), modules, ExtraRules(extra_rules))
         self._model, self._strict = model, strict
-        self._active: ExitStack | None = None
 
     def __enter__(self) -> FlopCounter:
-        if self._active:
+        if self._patches is not None:
             raise InputError("this FlopCounter is already counting; make a second one to count a part")
-        with ExitStack() as stack:
-            stack.enter_context(intercepting(self._model))
-            stack.enter_context(self._recorder.recording())
-            self._active = stack.pop_all()
+        super().__enter__()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        active, self._active = self._active, None
-        if active:
-            active.close()
-        if self._strict and kind is None:
+    def _begin(self, patches: Patches) -> None:
+        intercept(patches, self._model)
+        self._recorder.start(patches)
+
+    def _succeeded(self) -> None:
+        if self._strict:
             self.report.require_complete()
 
     def reset(self) -> None:
+        """Forget what has been counted."""
         self._recorder.ledger = Ledger(self._recorder.options)
 
     @property
     def report(self) -> Report:
+        """All that has been counted so far."""
         modules = self._recorder.modules
-        return self._recorder.ledger.report(modules.name, {}, modules.parameters.items())
+        return self._recorder.ledger.report(modules.name, {}, modules.parameter_counts())
 
     @property
     def total(self) -> int:
+        """Forward and backward work together."""
         return self.report.total
 
     @property
     def by_module(self) -> dict[str, int]:
+        """The total of each module, its children included."""
         return self.report.by_module
 
     @property
     def by_operator(self) -> dict[str, int]:
+        """The total of each operator."""
         return self.report.by_operator
 
     def __repr__(self) -> str:

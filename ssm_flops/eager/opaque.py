@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..runtime import internals
-from ..shapes import specs
+from ..runtime.containers import tensors_in
+from ..runtime.internals import Arguments, Keywords
 from ..shapes.meta_ops import OpInfo
 
 
@@ -33,19 +34,19 @@ class OpaqueWork:
         self._blank: dict[int, tuple[Any, str]] = {}  # allocated, and not written by any op since
         self._function = _Function()
 
-    def see(self, op: OpInfo, tensors: list[torch.Tensor], args: Any, kwargs: Any, result: Any) -> None:
+    def see(self, op: OpInfo, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords, result: Any) -> None:
         computed = self._function.computed
         if op.allocates:
-            for storage in _storages(specs.tensors_in(result)):
+            for storage in _storages(tensors_in(result)):
                 self._forget_dead()
                 self._blank[storage] = internals.weak_storage(result), self._function.name or self._place()
         elif self._blank or computed is not None:
-            written = specs.tensors_in([op.named(args, kwargs).get(name) for name in op.schema.written])
+            written = tensors_in([op.named(args, kwargs).get(name) for name in op.schema.written])
             self.filled(written if op.entry and op.schema.name.startswith("aten::") else tensors)
             if op.entry is None or op.entry.kernel.traffic not in ("none", "output"):
-                self.read(tensors, specs.tensors_in(result))
+                self.read(tensors, tensors_in(result))
             elif computed is not None:
-                computed.difference_update(_storages(specs.tensors_in(result)))  # zeros, for a kernel to add into
+                computed.difference_update(_storages(tensors_in(result)))  # zeros, for a kernel to add into
 
     def filled(self, tensors: Sequence[torch.Tensor]) -> None:
         computed = self._function.computed
@@ -65,7 +66,7 @@ class OpaqueWork:
             result = run()
         finally:
             state.name, state.computed = before
-        outputs = specs.tensors_in(result)
+        outputs = tensors_in(result)
         if not computed.issuperset(_storages(outputs)):
             self._report(name)
         self.filled(outputs)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE
 from ..runtime import internals
+from ..runtime.internals import Node
 from .scopes import Scope
 
 ROOT = Scope()
@@ -62,18 +62,18 @@ class Phases:
             if internals.is_function_node(node):
                 self._follow_function(node, scope)
 
-    def claim(self, nodes: Iterable[Any], scope: Scope, charge: Callable[[], None]) -> None:
+    def claim(self, nodes: Iterable[Node | None], scope: Scope, charge: Callable[[], None]) -> None:
         """These nodes are a kernel's: hide what they run, and call ``charge`` once in each backward pass."""
         thread, charged = self.thread, set()
 
-        def before(grads: Any) -> None:
+        def before(grads: object) -> None:
             task = internals.current_backward_pass()
             if task not in charged and not thread.hidden:
                 charged.add(task)
                 charge()
             thread.hidden += 1
 
-        def after(*grads: Any) -> None:
+        def after(*grads: object) -> None:
             thread.hidden = max(thread.hidden - 1, 0)
 
         for node in self._take(nodes, scope):
@@ -86,16 +86,16 @@ class Phases:
         self.thread.hidden = 0
         self.thread.functions.clear()
 
-    def _follow_function(self, node: Any, scope: Scope) -> None:
+    def _follow_function(self, node: Node, scope: Scope) -> None:
         thread = self.thread
 
-        def after(*grads: Any) -> None:
+        def after(*grads: object) -> None:
             del thread.functions[-1:]
 
         node.register_prehook(lambda grads: thread.functions.append((scope, not torch.is_grad_enabled())))
         node.register_hook(after)
 
-    def _take(self, nodes: Iterable[Any], scope: Scope) -> Iterator[Any]:
+    def _take(self, nodes: Iterable[Node | None], scope: Scope) -> Iterator[Node]:
         pending = list(nodes)
         while pending:
             node = pending.pop()
@@ -105,6 +105,6 @@ class Phases:
                 yield node
 
 
-def grad_fns(tensors: Iterable[torch.Tensor]) -> list[Any]:
+def grad_fns(tensors: Iterable[torch.Tensor]) -> list[Node]:
     with internals.without_function_modes():
-        return [tensor.grad_fn for tensor in tensors if tensor.requires_grad]
+        return [tensor.grad_fn for tensor in tensors if tensor.requires_grad and tensor.grad_fn is not None]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,18 +15,22 @@ from torch import nn
 from ..capture import composites
 from ..capture.watchers import Job, Watcher, on_unwatched, watchers
 from ..core import Call, Options
-from ..kernels import Op, price
+from ..kernels import Op, price, table
 from ..kernels.table import traffic
 from ..report.ledger import BACKWARD, RECOMPUTE, Charge, Ledger
 from ..runtime import internals
+from ..runtime.containers import tensors_in, tensors_of_output
+from ..runtime.internals import Arguments, Keywords, Node, Operator
 from ..runtime.patches import Patches, SharedPatches
 from ..shapes import meta_ops, specs, values
 from ..shapes.meta_ops import OpInfo
+from ..shapes.real_mode import RealMode
 from ..shapes.shape_mode import ShapeMode
+from ..standins.models import StandIns
 from . import scopes
+from .charges import RememberedCharges
 from .opaque import OpaqueWork
 from .phases import ROOT, Phases, grad_fns
-from .prices import Prices
 from .rules import ExtraRules
 from .scopes import Modules
 
@@ -38,38 +43,50 @@ _UNSEEN_MASK = "Attention that is written as plain products shows no mask, so al
 
 
 class Recorder(Watcher):
-    """With a ``shape_mode`` it runs the ops on shapes itself, which is quicker than a second mode under it."""
+    """With a ``mode`` it has that run the ops, which is quicker than a second dispatch mode under it."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, options: Options, modules: Modules, rules: ExtraRules, shape_mode: ShapeMode | None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        modules: Modules,
+        rules: ExtraRules,
+        mode: ShapeMode | RealMode | None = None,
+        stand_ins: StandIns | None = None,
+    ) -> None:
         super().__init__()
-        self.options, self.modules, self.shape_mode = options, modules, shape_mode
+        self.options, self.modules = options, modules
+        self.shape_mode = mode if isinstance(mode, ShapeMode) else None
         self.forced, self.ruled = rules.kernels, frozenset(rules.functions)
         self.ledger, self.phases = Ledger(options), Phases()
-        self._rules, self._prices, self._thread = rules, Prices(options), self.phases.thread
-        self._ops: dict[Any, OpInfo] = {}
+        self._mode, self._stand_ins = mode, stand_ins
+        self._rules, self._prices, self._thread = rules, RememberedCharges(options), self.phases.thread
+        self._ops: dict[Operator, OpInfo] = {}
+        self._table_version = table.version
         self._opaque = OpaqueWork(self.unknown_launch, self._place)
         self._is_on, self._home = False, threading.get_ident()
         self._hidden_work = 0
         self._explained = 0  # scans, and work that may be one: what the user prices, and what is reported as unknown
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with Patches() as stack:
-            for shared in (composites.HOOKS, scopes.MODULE_CALLS, _CHECKPOINTS):
-                stack.enter_context(shared.held())
-            stack.enter_context(values.assumptions_go_to(lambda sentence: self.ledger.assume(sentence)))
-            on_unwatched.append(self._unwatched)
-            stack.callback(on_unwatched.remove, self._unwatched)
-            stack.set(self, "_is_on", True)
-            self._home = threading.get_ident()
-            self.phases.recover()
-            with self:
-                yield
+    def start(self, patches: Patches) -> None:
+        """Records until ``patches`` is closed."""
+        for shared in (composites.HOOKS, scopes.MODULE_CALLS, _CHECKPOINTS):
+            shared.hold(patches)
+        patches.set(values.listener, "assume", lambda sentence: self.ledger.assume(sentence))
+        patches.callback(on_unwatched.discard, self._unwatched)
+        on_unwatched.add(self._unwatched)
+        patches.set(self, "_is_on", True)
+        self._home = threading.get_ident()
+        self.phases.recover()
+        self.enter_until(patches)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         kwargs = kwargs or {}
+        if self._table_version != table.version:
+            self._ops, self._prices, self._table_version = {}, RememberedCharges(self.options), table.version
         op = self._ops.get(func) or self._learn(func)
         if op is None:  # an op that takes functions, such as torch.cond
             self.unknown_launch(f"higher_order::{func.name()}")
@@ -83,9 +100,9 @@ class Recorder(Watcher):
             result = self.shape_mode.run_signed(func, op, key, tensors, args, kwargs)
         elif op.entry is None or op.entry.kernel.name in _MADE_OF_OPS:
             with internals.as_outside_the_mode(func, views=False):
-                result = func(*args, **kwargs)
+                result = self._run_for_real(func, op, key, tensors, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = self._run_for_real(func, op, key, tensors, args, kwargs)
         if self._thread.hidden:
             self._hidden_work += op.entry is not None and not op.entry.kernel.free
         elif schema.name in self.ruled:
@@ -99,16 +116,32 @@ class Recorder(Watcher):
                 self._book(priced.forward, priced.assumptions, tensors, priced.recompute)
         return result
 
-    def _learn(self, func: Any) -> OpInfo | None:
+    def _run_for_real(
+        self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        return self._mode.run_signed(func, op, key, tensors, args, kwargs) if self._mode else func(*args, **kwargs)
+
+    def _stand_in_of(self, module: nn.Module) -> nn.Module:
+        """For a module of the user's that the pass has reached through a global or a callback."""
+        if self._stand_ins is None or self._mode is None or self.modules.known(module):
+            return module
+        with internals.without_function_modes():
+            tensors = itertools.chain(module.parameters(), module.buffers())
+            is_the_users = self._stand_ins.has(module) or any(map(self._mode.is_foreign, tensors))
+        return self._stand_ins.of(module) if is_the_users else module
+
+    def _learn(self, func: Operator) -> OpInfo | None:
         if internals.is_higher_order(func):
             return None
         op = meta_ops.info(func)
         return self._ops.setdefault(func, op._replace(entry=self.forced.get(op.schema.name, op.entry)))
 
-    def module(self, module: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def module(self, module: nn.Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         thread = self._thread
         if self.shape_mode and isinstance(module, scopes.PARALLEL):
             return module.module(*args, **kwargs)
+        if (stand_in := self._stand_in_of(module)) is not module:
+            return stand_in(*args, **kwargs)
         if thread.hidden:
             return run()
         if not thread.recomputing and internals.current_node() is not None:
@@ -116,7 +149,7 @@ class Recorder(Watcher):
                 return self.module(module, args, kwargs, run)
         caller, builds_graph = thread.scope, torch.is_grad_enabled()
         if builds_graph:
-            self.phases.assign(specs.tensors_in((args, kwargs)), caller or ROOT)
+            self.phases.assign(tensors_in((args, kwargs)), caller or ROOT)
         thread.scope = scope = self.modules.scope(module, caller)
         explained = self._explained
         try:
@@ -124,11 +157,11 @@ class Recorder(Watcher):
             if scope.scans and explained == self._explained and self.options.convention != "arithmetic":
                 self.unknown_launch(f"the plain PyTorch scan of {scope.scans}")
             if caller is None:
-                self._opaque.read(specs.tensors_within(result))
+                self._opaque.read(tensors_of_output(result))
         finally:
             thread.scope = caller
         if builds_graph:
-            self.phases.assign(specs.tensors_within(result), scope)
+            self.phases.assign(tensors_of_output(result), scope)
         return result
 
     def kernel(self, op: Op, call: Call, tensors: Sequence[torch.Tensor], run: Callable[[], Any]) -> Any:
@@ -137,13 +170,13 @@ class Recorder(Watcher):
         with self.phases.as_forward_code():
             priced = self._prices.of_call(op, call)  # first, so that a contradiction is ours to explain
             result = self._hide(run, lambda: self._book(priced.forward))
-            outputs = specs.tensors_in(result)
+            outputs = tensors_in(result)
             self._opaque.filled([*tensors, *outputs])
             priced = self._prices.of_call(op, call._replace(outputs=tuple(map(specs.spec_of, outputs))))
             self._book(priced.forward, priced.assumptions)
         return result
 
-    def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Any]) -> None:
+    def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Node]) -> None:
         op, call = job.op, job.call
         if self._thread.hidden or op is None or call is None:
             return
@@ -156,7 +189,7 @@ class Recorder(Watcher):
         self.phases.assign(inputs, scope)
         self.phases.claim(nodes, scope, charge)
 
-    def composite(self, func: Any, op: OpInfo, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def composite(self, func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         name, entry = op.schema.name, op.entry
         if name in self.ruled and not self._thread.hidden:
             return self._by_rule(name, args, kwargs, run)
@@ -166,7 +199,7 @@ class Recorder(Watcher):
         key, tensors = meta_ops.signed(args, kwargs)
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
-        def book(result: Any = ()) -> list[Charge]:
+        def book(result: object = ()) -> list[Charge]:
             priced = self._prices.of_op(func, op, key, args, kwargs, result)
             assert priced is not None
             return self._book(priced.forward, priced.assumptions, tensors)
@@ -174,7 +207,9 @@ class Recorder(Watcher):
         if self.shape_mode and not builds_graph and entry.kernel.outputs:
             run = functools.partial(composites.on_shapes, func, op, key, tensors, args, kwargs, run)
         result = self._hide(run, book)
-        booked, outputs = book(result), specs.tensors_in(result)
+        if self.shape_mode:
+            self.shape_mode.made.add(result)
+        booked, outputs = book(result), tensors_in(result)
         self._opaque.read(tensors, outputs)
         if builds_graph and is_product:
             scope = self.phases.now()[1]
@@ -185,13 +220,13 @@ class Recorder(Watcher):
             self.claim(Job(entry, call), tensors, grad_fns(outputs))
         return result
 
-    def function(self, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def function(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         if self._thread.hidden:
             return run()
         with self.phases.as_forward_code():
             if name in self.ruled:
                 return self._by_rule(name, args, kwargs, run)
-            return self._opaque.function(name, specs.tensors_in((args, kwargs)), run)
+            return self._opaque.function(name, tensors_in((args, kwargs)), run)
 
     def exported(self, tensor: torch.Tensor) -> None:
         is_real = not self.shape_mode and not tensor.is_meta
@@ -203,13 +238,13 @@ class Recorder(Watcher):
             self._explained += 1
             self.ledger.unsupported[name] += 1
 
-    def _by_rule(self, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def _by_rule(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         result = self._hide(run, lambda: None)
-        self._opaque.filled(specs.tensors_in((args, kwargs, result)))
+        self._opaque.filled(tensors_in((args, kwargs, result)))
         self._book_by_rule(name, args, kwargs, result)
         return result
 
-    def _book_by_rule(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def _book_by_rule(self, name: str, args: Arguments, kwargs: Keywords, result: object) -> None:
         self._explained += 1
         self._book(self._rules.charges(name, args, kwargs, result))
 
@@ -241,7 +276,8 @@ class Recorder(Watcher):
             amounts = [(*scope.product, *each[2:]) if each[1] == "linear" else each for each in amounts]
         elif scope.is_attention and amounts and amounts[0][0] in _BETWEEN_ACTIVATIONS and _are_batched(operands):
             amounts = [(name, "attention", flops, nbytes) for name, _, flops, nbytes in amounts]
-            assumptions = [*assumptions, *[_UNSEEN_MASK] * self.options.masked]
+            if self.options.masked:
+                assumptions = [*assumptions, _UNSEEN_MASK]
         self.ledger.book(scope.module, phase, amounts)
         if recompute:
             self.ledger.book(scope.module, RECOMPUTE, recompute)
@@ -264,7 +300,7 @@ def _are_batched(operands: Sequence[torch.Tensor]) -> bool:
 
 @contextmanager
 def _recomputing() -> Iterator[None]:
-    with Patches() as stack:
+    with ExitStack() as stack:
         for watcher in watchers():
             if isinstance(watcher, Recorder):
                 stack.enter_context(watcher.phases.as_forward_code(reveal=True))

@@ -9,17 +9,19 @@ from ..core.errors import InputError
 from ..kernels import OPS, Op, alias
 from ..report.ledger import Charge
 from ..runtime import internals
+from ..runtime.internals import Arguments, Keywords
 
-Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+UsersRule = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+Rules = Mapping[Any, UsersRule | str | None]
 
 
 class ExtraRules:
     """By op name. A rule is a function of (args, kwargs, out), the name of a kernel, or None for no cost."""
 
-    def __init__(self, rules: Mapping[Any, Rule | str | None] | None) -> None:
+    def __init__(self, rules: Rules | None) -> None:
         if rules is not None and not isinstance(rules, Mapping):
             raise InputError(f"extra_rules must map ops to rules, but is {rules!r}")
-        self.functions: dict[str, Rule] = {}
+        self.functions: dict[str, UsersRule] = {}
         self.kernels: dict[str, Op] = {}
         for op, rule in (rules or {}).items():
             name = _name(op)
@@ -31,7 +33,7 @@ class ExtraRules:
             else:
                 raise InputError(f"the rule of {name} must be a function, a kernel's name or None, but is {rule!r}")
 
-    def charges(self, name: str, args: Any, kwargs: Any, result: Any) -> list[Charge]:
+    def charges(self, name: str, args: Arguments, kwargs: Keywords, result: object) -> list[Charge]:
         with internals.without_dispatch_modes():
             count = self.functions[name](tuple(args), dict(kwargs), result)
         if not hasattr(count, "__int__") or count < 0 or count % 1:
@@ -39,7 +41,7 @@ class ExtraRules:
         return [(name.removeprefix("aten::"), "other", int(count), 0)]
 
 
-def _name(op: Any) -> str:
+def _name(op: object) -> str:
     if isinstance(op, type):
         return op.__name__
     if not isinstance(op, str) and not type(op).__name__.endswith(("OpOverload", "OpOverloadPacket")):

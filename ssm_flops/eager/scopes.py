@@ -15,9 +15,12 @@ from ..capture.fallbacks import runs_a_scan
 from ..capture.watchers import Watcher, unwatched, watchers
 from ..core.errors import InputError
 from ..runtime import internals
+from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches, SharedPatches
+from ..standins.models import Shared
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+Ignored = nn.Module | type | str
 
 
 class Scope(NamedTuple):
@@ -31,18 +34,18 @@ class Scope(NamedTuple):
 
 
 class Driver(nn.Module):
-    """Runs a model through a function of ours. It is a wrapper, so it adds nothing to the names of modules."""
+    """Calls ``run(module, *args)``. It is a wrapper, so it adds nothing to the names of modules."""
 
     def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
         super().__init__()
-        self.module, self.run = module, run
+        self.module, self.run = module, Shared(run)
 
     def forward(self, *args: Any) -> Any:
-        return self.run(*args)
+        return self.run(self.module, *args)
 
 
 def _watched(
-    listeners: list[Watcher], module: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]
+    listeners: list[Watcher], module: nn.Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]
 ) -> Callable[[], Any]:
     for listener in listeners:
         run = functools.partial(listener.module, module, args, kwargs, run)
@@ -87,24 +90,28 @@ def _is_attention(class_name: str) -> bool:
     return bool(re.search(r"Attention|Attn|MHS?A|MSA", class_name))
 
 
+def ignored_items(given: Iterable[Ignored] | Ignored) -> list[Ignored]:
+    items = [given] if isinstance(given, (str, type, nn.Module)) else list(given)
+    for item in items:
+        if not isinstance(item, (str, type, nn.Module)):
+            raise InputError(f"extra_ignore_modules takes modules, their classes or their names, but has {item!r}")
+    return items
+
+
 class Modules:
     """Names modules as their model does. A second model gets its class name as a prefix."""
 
-    def __init__(self, model: nn.Module | None, ignored: Iterable[Any]) -> None:
-        if isinstance(ignored, (str, type, nn.Module)):
-            ignored = [ignored]
-        self._ignored = list(ignored)
-        for item in self._ignored:
-            if not isinstance(item, (str, type, nn.Module)):
-                raise InputError(f"extra_ignore_modules takes modules, their classes or their names, but has {item!r}")
+    def __init__(self, model: nn.Module | None, ignored: list[Ignored]) -> None:
+        self._ignored = ignored
         self._scopes: dict[int, tuple[weakref.ref[nn.Module], Scope]] = {}
         self._counted: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self.parameters: dict[str, int] = {}
+        self._parameters: dict[str, int] = {}
+        self._lazy: list[tuple[str, torch.Tensor]] = []  # their sizes are known only after the first pass
         self.name = "model"
         if model is not None:
             self._add(model)
             for name in self._ignored:
-                if isinstance(name, str) and name not in self.parameters:
+                if isinstance(name, str) and name not in self._parameters:
                     raise InputError(f"extra_ignore_modules: the model has no module {name!r}")
 
     def known(self, module: nn.Module) -> Scope | None:
@@ -132,19 +139,30 @@ class Modules:
 
     def _add(self, root: nn.Module) -> None:
         prefix = type(unwrapped(root)).__name__
-        if not self.parameters:
+        if not self._parameters:
             self.name, prefix = prefix, ""
         for name, module in named_modules(root, prefix):
             if self.known(module):
                 continue
             kind = type(module).__name__
-            scope = Scope(name, _is_attention(kind), self._is_ignored(name, module), kind * runs_a_scan(module))
+            scope = Scope(
+                name, _is_attention(kind), self._is_ignored(name, module), kind if runs_a_scan(module) else ""
+            )
             self._scopes[id(module)] = weakref.ref(module), scope
-            self.parameters.setdefault(name, 0)
+            self._parameters.setdefault(name, 0)
             for parameter in internals.own_tensors(module)[0].values():
-                if parameter is not None and id(parameter) not in self._counted and not nn.parameter.is_lazy(parameter):
-                    self._counted[id(parameter)] = parameter
-                    self.parameters[name] += parameter.numel()
+                if parameter is None or id(parameter) in self._counted:
+                    continue
+                self._counted[id(parameter)] = parameter
+                if nn.parameter.is_lazy(parameter):
+                    self._lazy.append((name, parameter))
+                else:
+                    self._parameters[name] += parameter.numel()
+
+    def parameter_counts(self) -> list[tuple[str, int]]:
+        """Each module's own, with tied weights once."""
+        grown = [(name, parameter.numel()) for name, parameter in self._lazy if not nn.parameter.is_lazy(parameter)]
+        return [*self._parameters.items(), *grown]
 
     def _is_ignored(self, name: str | None, module: nn.Module) -> bool:
         return any(
@@ -154,7 +172,7 @@ class Modules:
 
 
 def _install(patches: Patches) -> None:
-    """Global module hooks would do, but they change what a model runs: fast paths check for them."""
+    """Global module hooks do not serve: they cannot send a call to a stand-in, and end before a module's own hooks."""
     call = nn.Module.__call__
 
     def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,12 +12,12 @@ from .table import KERNELS, OPS, Kernel, Op, alias, unknown_tensors
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Signature(NamedTuple):
+class CallableSignature(NamedTuple):
     names: tuple[str, ...]
     defaults: Mapping[str, Any]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *, skip_first: bool = False) -> Signature:
+    def of(cls, function: Callable[..., Any], *, skip_first: bool = False) -> CallableSignature:
         parameters = list(inspect.signature(function).parameters.values())
         if skip_first and parameters and parameters[0].kind not in _VARIADIC:
             del parameters[0]
@@ -33,7 +33,7 @@ class Match(NamedTuple):
     """A callable's entry in the table."""
 
     op: Op
-    signature: Signature
+    signature: CallableSignature
     by_name: bool = True
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Match(NamedTuple):
         return self.by_name or not unknown_tensors(self.op.kernel, call.args)
 
 
-def match(name: str, module: str, signature: Signature, forced: Op | None = None) -> Match | None:
+def match(name: str, module: str, signature: CallableSignature, forced: Op | None = None) -> Match | None:
     """By name first, then by signature. ``forced`` is the user's own choice of entry."""
     candidates = [forced] if forced else [op for op in OPS.get(name, ()) if _within(module, op.package)]
     for op in candidates:
@@ -68,16 +68,16 @@ def _within(module: str, package: str) -> bool:
     return not package or f"{module}.".startswith(f"{package}.")
 
 
-def _looks_like(kernel: Kernel, signature: Signature) -> bool:
+def _looks_like(kernel: Kernel, signature: CallableSignature) -> bool:
     # On their own, (x, weight) or (q, k, v) would fit half of all Functions.
     distinctive = kernel.hallmark or len(kernel.signature) >= 4
     return bool(distinctive) and signature.covers(kernel, kernel.signature + kernel.hallmark)
 
 
-def _in_known_order(op: Op, signature: Signature) -> Signature:
+def _in_known_order(op: Op, signature: CallableSignature) -> CallableSignature:
     """For a forward whose names are hidden by a decorator, or are a fork's own: those it has right stay."""
     if not signature.names:
-        return Signature(op.order, {})
+        return CallableSignature(op.order, {})
     required = len(op.kernel.signature or op.order)
     names = [
         op.order[index]
@@ -89,4 +89,4 @@ def _in_known_order(op: Op, signature: Signature) -> Signature:
         for index, name in enumerate(signature.names)
     ]
     renamed = dict(zip(signature.names, names, strict=True))
-    return Signature(tuple(names), {renamed[name]: value for name, value in signature.defaults.items()})
+    return CallableSignature(tuple(names), {renamed[name]: value for name, value in signature.defaults.items()})

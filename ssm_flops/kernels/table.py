@@ -69,6 +69,7 @@ class Price(NamedTuple):
 _NAME_LISTS = ("signature", "hallmark", "reads", "masks", "blocks")
 KERNELS: dict[str, Kernel] = {}
 OPS: dict[str, list[Op]] = {}
+version = 0  # rises with each change of the table; whatever remembers a look-up keys it by this
 
 
 def entry(name: str, ops: Sequence[tuple[str, str]], **fields: Any) -> Callable[[R], R]:
@@ -83,9 +84,25 @@ def entry(name: str, ops: Sequence[tuple[str, str]], **fields: Any) -> Callable[
             for spelling in spellings.split():
                 package, _, op = spelling.rpartition("/")
                 OPS.setdefault(op, []).append(Op(op, kernel, tuple(order.split()), package))
+        _note_change()
         return rule
 
     return add
+
+
+def remove(name: str) -> None:
+    """Take a kernel out of the table."""
+    kernel = KERNELS.pop(name)
+    for op in list(OPS):
+        OPS[op] = [spelling for spelling in OPS[op] if spelling.kernel is not kernel]
+        if not OPS[op]:
+            del OPS[op]
+    _note_change()
+
+
+def _note_change() -> None:
+    global version
+    version += 1
 
 
 def aten(names: str, order: str) -> tuple[str, str]:

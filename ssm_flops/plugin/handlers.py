@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core import Call, Options
 from ..core.errors import AssumptionWarning, InputError
-from ..kernels import KERNELS, OPS, Op, alias, price
+from ..kernels import KERNELS, OPS, Op, alias, price, table
 from . import nodes
 
 Handler = Callable[[list[Any], list[Any]], Any]
@@ -60,7 +60,7 @@ def node_name(op: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _sorted_table(table_size: int) -> tuple[frozenset[str], dict[str, Op | None]]:
+def _sorted_table(version: int) -> tuple[frozenset[str], dict[str, Op | None]]:
     free, priced = set(), {}
     for name, (op, *_) in OPS.items():
         if op.is_dispatched and op.kernel.free:
@@ -73,12 +73,12 @@ def _sorted_table(table_size: int) -> tuple[frozenset[str], dict[str, Op | None]
 
 
 def free_ops() -> frozenset[str]:
-    return _sorted_table(len(OPS))[0]
+    return _sorted_table(table.version)[0]
 
 
 def table_handlers(options: Options) -> dict[str, Handler]:
     for_functions = TableHandler(options)
-    priced = _sorted_table(len(OPS))[1]
+    priced = _sorted_table(table.version)[1]
     return {
         **{node_name(name): nothing for name in _BOOKKEEPING},
         **{name: TableHandler(options, op) if op else for_functions for name, op in priced.items()},

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..core.errors import InputError
+from ..runtime.blocks import Block
 
 Tracer = Callable[[torch.nn.Module, Any, Any], Any]
 
@@ -61,34 +61,22 @@ class Host:
         def analyze_with_tracer() -> Any:
             if analysis._stats is not None:
                 return analysis._stats
-            with self._tracer(wrap):
-                return analyze(analysis)
+            return self._with_tracer(wrap, functools.partial(analyze, analysis))
 
         analysis._analyze = analyze_with_tracer
         # The host works these out anew for every node. Remembering them pays for most of what we add.
         analysis._get_all_ancestors = functools.cache(analysis._get_all_ancestors)
 
-    @contextmanager
-    def _tracer(self, wrap: Callable[[Tracer], Tracer]) -> Iterator[None]:
-        with _tracer_lock:
+    def _with_tracer(self, wrap: Callable[[Tracer], Tracer], run: Callable[[], Any]) -> Any:
+        with _tracer_lock, Block() as patches:
             original = self._module._get_scoped_trace_graph
             ours, thread = wrap(original), threading.get_ident()
-            self._module._get_scoped_trace_graph = lambda *args: (
-                ours if threading.get_ident() == thread else original
-            )(*args)
-            try:
-                yield
-            finally:
-                self._module._get_scoped_trace_graph = original
 
+            def choose(*args: Any) -> Any:
+                return ours(*args) if threading.get_ident() == thread else original(*args)
 
-def remove_scope_hooks(model: torch.nn.Module) -> None:
-    """The hosts leave theirs on the model when its forward pass raises."""
-    for module in model.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if type(hook).__module__ in _HOSTS:
-                    del hooks[key]
+            patches.set(self._module, "_get_scoped_trace_graph", choose)
+            return run()
 
 
 def format_size(count: int) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from ..capture.fallbacks import runs_a_scan
-from ..capture.watchers import Trace
 from ..core import Options
 from . import handlers as table
 from .handlers import PYTHON_OP, Handler, TableHandler
 from .hosts import Host, Tracer
+from .trace import Trace
 from .tracing import WorkNodes, take_trace
 
 Analysis = TypeVar("Analysis")
@@ -84,7 +84,7 @@ class Plugin:
                 isinstance(h, TableHandler) or h is table.nothing or self.host.is_default(name, h)
                 for name, h in handlers.items()
             )
-            self._trace = trace = Trace(self.options, forced, claimed, needs_names=has_foreign)
+            self._trace = trace = Trace(self.options, forced, claimed)
             graph, names = take_trace(tracer, trace, model, inputs, aliases)
             for function, job in zip(names, trace.jobs, strict=True):
                 name = PYTHON_OP + function

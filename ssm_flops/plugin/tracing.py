@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from ..capture import composites
-from ..capture.interception import intercepting, is_followed
-from ..capture.watchers import Trace, setting
+from ..capture.interception import intercept, is_followed
+from ..capture.watchers import local
 from ..runtime import internals
-from ..runtime.patches import Patches
-from ..shapes import specs
+from ..runtime.blocks import Block
+from ..runtime.containers import mapped, tensors_of_output
+from ..runtime.internals import Arguments
+from ..shapes import shape_mode
+from ..standins.models import StandIns
 from . import nodes
 from .handlers import free_ops
-from .hosts import Tracer, remove_scope_hooks
+from .hosts import Tracer
+from .trace import Trace
 
 # TorchScript bodies: the hosts skip every prim:: node without a word.
 _OPAQUE = ("prim::CallMethod", "prim::If", "prim::Loop", "prim::fork")
@@ -33,15 +40,16 @@ def take_trace(
     root: Any = model.module if is_wrapped else model
     names: list[str] = []
 
-    def finish(module: torch.nn.Module, args: Any, output: Any) -> Any:
+    def finish(module: torch.nn.Module, args: Arguments, output: Any) -> Any:
         graph = internals.tracing_state().graph()
         kept = {internals.traced_value(mask).unique(): count for mask, count in trace.masks}
         jobs, work = iter(trace.jobs), _keep_work(graph, graph.block(), free_ops())
         for name, calls in trace.with_lengths.items():
             found = [node for node, kind in work if kind == name]
             # Those that ran inside a Function have no node, and then there is no telling which is which.
-            for node, job in zip(found, calls, strict=True) if len(found) == len(calls) else ():
-                nodes.attach_job(node, job)
+            if len(found) == len(calls):
+                for node, job in zip(found, calls, strict=True):
+                    nodes.attach_job(node, job)
         for node, kind in work:
             if kind == "prim::PythonOp" and is_followed(node.pyobj().__self__):
                 nodes.attach_job(node, next(jobs))
@@ -51,22 +59,30 @@ def take_trace(
             elif kind == f"aten::{composites.ATTENTION}" and kept.get(node.inputsAt(3).unique()) is not None:
                 node.i_(nodes.KEPT, kept[node.inputsAt(3).unique()])
         # The hosts reject outputs other than tensors in tuples, lists and dicts.
-        return tuple(specs.tensors_within(output)) or torch.zeros(())
+        return tuple(tensors_of_output(output)) or torch.zeros(())
 
-    with Patches() as stack:
-        if not trace.needs_names:
-            stack.set(*internals.VALUE_NAMER, lambda *_: lambda value: "")
-        stack.enter_context(intercepting(model))
-        stack.enter_context(setting("trace", trace))
+    with Block() as patches:
+        stand_ins = StandIns(patches, functools.partial(_substitute, shape_mode.current_shape_mode()))
+        mapped(inputs, FunctionType, stand_ins.keep)
+        aliases = {stand_ins.of(module): name for module, name in aliases.items()}
+        intercept(patches, model)
+        patches.set(local, "trace", trace)
+        patches.set(shape_mode.listener, "priced_by_values", trace.priced_by_values)
         if trace.options.masked:
-            stack.enter_context(composites.HOOKS.held())
-        stack.callback(root.register_forward_hook(finish).remove)
-        try:
-            graph = tracer(model, inputs, aliases)
-        except BaseException:
-            remove_scope_hooks(model)
-            raise
-    return graph, names
+            composites.HOOKS.hold(patches)
+        stand_ins.of(root).register_forward_hook(finish)
+        return tracer(stand_ins.of(model), stand_ins.of(inputs), aliases), names
+
+
+def _substitute(mode: shape_mode.ShapeMode | None, tensor: torch.Tensor) -> torch.Tensor:
+    """A trace is a real run. Copying the weights would double its memory, so only the other tensors are copied."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return copy.deepcopy(tensor) if torch.nn.parameter.is_lazy(tensor) else tensor
+    if mode is None:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    duplicate = mode.separate_copy(tensor).requires_grad_(tensor.requires_grad)
+    mode.made.add(duplicate)
+    return duplicate
 
 
 class WorkNodes:
@@ -97,7 +113,8 @@ def _keep_work(graph: Any, block: Any, free: frozenset[str]) -> list[tuple[Any, 
             found += _keep_work(graph, next(node.blocks()), free)
         elif kind == "prim::PythonOp" or kind in _OPAQUE or not kind.startswith("prim::"):
             found.append((node, kind))
-            results += [node.outputsAt(0)] if node.outputsSize() else []
+            if node.outputsSize():
+                results.append(node.outputsAt(0))
     if results:
         graph.create(_KEEPER, results, 0).insertBefore(block.returnNode())
     return found

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from fvcore.nn import FlopCountAnalysis, flop_count_str, flop_count_table, param
 from ..core import Options
 from ..core.errors import InputError, unknown_name
 from ..kernels import alias, parts
+from ..runtime.patches import Patches
+from ..standins.models import StandIns
 from .complexity import get_model_complexity_info, random_input
 from .handlers import Handler, TableHandler, handlers
 from .hosts import Host
@@ -74,15 +75,9 @@ def _inputs(model: torch.nn.Module, inputs: Any, input_shape: Sequence[int]) -> 
     return (random_input(model, _batched(input_shape)),) if inputs is None else inputs
 
 
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+def _evaluating(model: torch.nn.Module) -> torch.nn.Module:
+    """A stand-in in evaluation mode. It shares the tensors, which a trace protects itself."""
+    return StandIns(Patches(), lambda tensor: tensor).of(model).eval()
 
 
 class FLOPs:
@@ -97,12 +92,11 @@ class FLOPs:
         model: torch.nn.Module, inputs: Any = None, input_shape: Sequence[int] = (3, 224, 224)
     ) -> Counter[str]:
         """Print and return every traced op, with its number of calls."""
-        analysis = FlopCountAnalysis(model, _inputs(model, inputs, input_shape)).clear_op_handles()
+        analysis = FlopCountAnalysis(_evaluating(model), _inputs(model, inputs, input_shape)).clear_op_handles()
         analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
         Plugin(analysis)
         Host(analysis).silence_nothing()
-        with _evaluating(model):
-            analysis.total()
+        analysis.total()
         operations: Counter[str] = analysis.unsupported_ops()
         print(operations, flush=True)
         return operations
@@ -118,9 +112,8 @@ class FLOPs:
         verbose: bool = True,
     ) -> tuple[int, float]:
         """The number of parameters, and GFLOPs."""
-        analysis = register_into(FlopCountAnalysis(model, _inputs(model, inputs, input_shape)))
-        with _evaluating(model):
-            params, giga = parameter_count(model)[""], analysis.total() / 1e9
+        analysis = register_into(FlopCountAnalysis(_evaluating(model), _inputs(model, inputs, input_shape)))
+        params, giga = parameter_count(model)[""], analysis.total() / 1e9
         if show_arch:
             print(flop_count_str(analysis))
         if show_table:
@@ -139,8 +132,8 @@ class FLOPs:
         show_arch: bool = False,
     ) -> dict[str, Any]:
         """Print the count, and return the result of ``get_model_complexity_info``."""
-        with _evaluating(model):
-            result = get_model_complexity_info(model, None, _inputs(model, None, input_shape), show_table, show_arch)
+        inputs = _inputs(model, None, input_shape)
+        result = get_model_complexity_info(_evaluating(model), None, inputs, show_table, show_arch)
         for text in filter(None, (result["out_arch"], result["out_table"])):
             print(text)
         print(f"Input shape: {input_shape}\tFlops: {result['flops_str']}\tParams: {result['params_str']}", flush=True)

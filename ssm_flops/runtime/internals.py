@@ -1,49 +1,118 @@
-"""Every private torch name that the library uses. ``tests/runtime/test_internals.py`` says when one moves."""
+"""Every private torch name that the library uses. ``tests/runtime/test_internals.py`` says when one moves.
+
+None is required at import. A name that a release has removed breaks only the feature that uses it, with a clear error.
+"""
 
 from __future__ import annotations
 
+import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-import torch.utils._device
 import torch.utils.checkpoint
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _python_dispatch, _pytree
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 
+from ..core.errors import UnsupportedError
 from .patches import Patches
+
+Operator = Any  # an overload, such as torch.ops.aten.mm.default; torch has no public type for it
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+Node = Any  # of an autograd graph; torch's own type has `metadata` wrong
+
+missing: list[str] = []
+
+
+class _Missing:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(f"this needs {self._path}, which torch {torch.__version__} does not have")
+
+
+def _private(path: str, otherwise: object = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split(".")[1:], torch)
+    except AttributeError:
+        missing.append(path)
+        return otherwise or _Missing(path)
+
 
 _C: Any = torch._C
 META = torch.device("meta")  # DeviceMode lets this very object through
 _AUTOCAST = _C._dispatch_key_parse("AutocastCPU"), _C._dispatch_key_parse("AutocastCUDA")
 _VIEWS = _C._dispatch_key_parse("ADInplaceOrView")
 _TRACER = _C._dispatch_key_parse("Tracer")
+_SWITCHED_KEYS = (*_AUTOCAST, _VIEWS, _TRACER)
 
-tracing_state: Callable[[], Any] = _C._get_tracing_state
-traced_value: Callable[[torch.Tensor], Any] = _C._get_value_trace
-set_traced_value: Callable[[torch.Tensor, Any], None] = _C._set_value_trace
-current_node: Callable[[], Any] = _C._current_autograd_node
-current_backward_pass: Callable[[], int] = _C._current_graph_task_id
-StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
-pack_sequences: Any = torch._pack_padded_sequence
-unpack_sequences: Any = torch._pad_packed_sequence
-fits_nested_tensor: Any = torch._nested_tensor_from_mask_left_aligned
-shape_as_tensor: Any = torch._shape_as_tensor
-new_graph: Callable[[], Any] = _C.Graph
-DeviceContext: Any = torch.utils._device.DeviceContext
+tracing_state: Callable[[], Any] = _private("torch._C._get_tracing_state", lambda: None)
+traced_value: Callable[[torch.Tensor], Any] = _private("torch._C._get_value_trace")
+set_traced_value: Callable[[torch.Tensor, Any], None] = _private("torch._C._set_value_trace")
+new_graph: Callable[[], Any] = _private("torch._C.Graph")
+current_node: Callable[[], Any] = _private("torch._C._current_autograd_node", lambda: None)
+current_backward_pass: Callable[[], int] = _private("torch._C._current_graph_task_id")
+StopRecomputation: type[Exception] = _private(
+    "torch.utils.checkpoint._StopRecomputationError", type("NeverRaised", (Exception,), {})
+)
+_RecomputationHook = _private("torch.utils.checkpoint._recomputation_hook")
+_HigherOrderOperator = _private("torch._ops.HigherOrderOperator", _Missing)
+pack_sequences = _private("torch._pack_padded_sequence")
+unpack_sequences = _private("torch._pad_packed_sequence")
+fits_nested_tensor = _private("torch._nested_tensor_from_mask_left_aligned")
+shape_as_tensor = _private("torch._shape_as_tensor")
+FunctionBase: Any = _private("torch.autograd.function._SingleLevelFunction", torch.autograd.Function)
 
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+
+def require_backward() -> None:
+    """Without these a backward pass would be booked as forward."""
+    for path in missing:
+        if path.endswith(("_current_autograd_node", "_current_graph_task_id", "_recomputation_hook")):
+            _Missing(path)()
+
+
+def device_context() -> type | None:
+    """The mode behind ``with torch.device(...)``."""
+    try:
+        from torch.utils._device import DeviceContext
+    except ImportError:
+        return None
+    return DeviceContext
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Entered by a bare push: torch's own way sets flags for the whole process, which threads would leave wrong."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op imports torch._dynamo, which takes seconds
+
+    def __enter__(self) -> DispatchMode:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        _python_dispatch._pop_mode()
+
+    def enter_until(self, patches: Patches) -> None:
+        patches.callback(lambda: set_dispatch_modes([mode for mode in dispatch_modes() if mode is not self]))
+        self.__enter__()
+
+
+class FunctionMode(TorchFunctionMode):
+    def enter_until(self, patches: Patches) -> None:
+        patches.callback(lambda: set_function_modes([mode for mode in function_modes() if mode is not self]))
+        _C._push_on_torch_function_stack(self)
 
 
 class Schema(NamedTuple):
@@ -55,7 +124,7 @@ class Schema(NamedTuple):
     is_composite: bool
 
 
-def schema(op: Any) -> Schema:
+def schema(op: Operator) -> Schema:
     parsed = op._schema
     written = [a for a in parsed.arguments if a.alias_info is not None and a.alias_info.is_write]
     returns = tuple(
@@ -71,51 +140,91 @@ def schema(op: Any) -> Schema:
     return Schema(parsed.name, names, tuple(a.name for a in written), returns, is_view, composite)
 
 
-def is_higher_order(op: Any) -> bool:
-    return isinstance(op, torch._ops.HigherOrderOperator)
+def is_higher_order(op: Operator) -> bool:
+    return isinstance(op, _HigherOrderOperator)
 
 
-def decompose(op: Any, args: Any, kwargs: Any) -> Any:
+def decompose(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Run a composite op's own C++ body. ``op.decompose`` prefers Python rewrites, which are other ops."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @contextmanager
-def as_outside_the_mode(op: Any, *, views: bool) -> Iterator[None]:
+def as_outside_the_mode(op: Operator, *, views: bool) -> Iterator[None]:
     """A dispatch mode switches off autocast and the tracking of views for the ops inside ``op``, which changes results.
 
     Autocast stays off if it has a rule of its own for ``op``, as it then does without a mode.
     """
     with _C._RestorePythonTLSSnapshot():
         keys = [key for key in _AUTOCAST if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
-    keys = [key for key in keys if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)] + [_VIEWS] * views
-    with Patches() as stack:
+    keys = [key for key in keys if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)]
+    if views:
+        keys.append(_VIEWS)
+    before = excluded_keys()
+    try:
         for key in keys:
-            stack.callback(
-                _C._dispatch_tls_set_dispatch_key_excluded, key, _C._dispatch_tls_is_dispatch_key_excluded(key)
-            )
             _C._dispatch_tls_set_dispatch_key_excluded(key, False)
         yield
+    finally:
+        set_excluded_keys(before)
 
 
-def dispatch_modes() -> list[Any]:
-    """Those of this thread, outermost first. Autograd's worker threads inherit them."""
+def excluded_keys() -> list[bool]:
+    """The state of the dispatch keys that the library switches."""
+    return [_C._dispatch_tls_is_dispatch_key_excluded(key) for key in _SWITCHED_KEYS]
+
+
+def set_excluded_keys(states: Sequence[bool]) -> None:
+    for key, state in zip(_SWITCHED_KEYS, states, strict=True):
+        _C._dispatch_tls_set_dispatch_key_excluded(key, state)
+
+
+def dispatch_modes() -> list[object]:
+    """The modes of this thread, outermost first. Autograd's worker threads inherit them."""
     return [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
 
 
-@contextmanager
-def without_dispatch_modes() -> Iterator[None]:
+def set_dispatch_modes(modes: Sequence[object]) -> None:
+    for _ in range(_C._len_torch_dispatch_stack()):
+        _python_dispatch._pop_mode()
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def function_modes() -> list[object]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[object]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+class without_dispatch_modes:
     """torch's own version imports modules, which an import hook cannot afford."""
-    popped = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(popped):
-            _python_dispatch._push_mode(mode)
+
+    def __enter__(self) -> None:
+        self._modes = dispatch_modes()
+        set_dispatch_modes(())
+
+    def __exit__(self, *details: object) -> None:
+        set_dispatch_modes(self._modes)
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
     manager: AbstractContextManager[Any] = _C.DisableTorchFunction()
+    return manager
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    manager: AbstractContextManager[Any] = _C._DisableAutocast()
+    return manager
+
+
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    manager: AbstractContextManager[Any] = _C.DisableTorchFunctionSubclass()
     return manager
 
 
@@ -140,19 +249,25 @@ def replace_backward(ctx: Any, backward: Callable[..., Any]) -> None:
     ctx.apply = backward  # what the autograd engine calls on a Function's node
 
 
-def is_function_node(node: Any) -> bool:
+def is_function_node(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def run_backward(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+def run_backward(
+    roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]
+) -> None:
     """``torch.autograd.backward`` leaves the function modes, which a recomputed block needs as its first run did."""
     engine: Any = torch.autograd.Variable._execution_engine
-    engine.run_backward(tuple(roots), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    engine.run_backward(
+        tuple(roots), tuple(gradients), False, False, tuple(wanted), allow_unreachable=True, accumulate_grad=not wanted
+    )
 
 
 def around_recomputation(patches: Patches, context: Callable[[], AbstractContextManager[None]]) -> None:
     """Have each second run of a non-reentrant checkpoint take place inside ``context()``."""
-    hook = torch.utils.checkpoint._recomputation_hook
+    hook = _RecomputationHook
+    if isinstance(hook, _Missing):
+        return
     enter, leave = hook.__enter__, hook.__exit__
 
     def entering(self: Any) -> None:
@@ -172,10 +287,12 @@ def stop_compiling(patches: Patches) -> None:
     """Compiled code passes no op through the dispatcher."""
     dynamo: Any = sys.modules.get("torch._dynamo")
     if getattr(getattr(dynamo, "config", None), "error_on_nested_jit_trace", False):  # or no checkpoint can be traced
-        dynamo.config.error_on_nested_jit_trace = False
         patches.callback(setattr, dynamo.config, "error_on_nested_jit_trace", True)
+        dynamo.config.error_on_nested_jit_trace = False
     if dynamo and hasattr(torch.compiler, "set_stance"):
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        if hasattr(dynamo.eval_frame, "_stance"):  # before the change, so that no interrupt can come between them
+            patches.callback(setattr, dynamo.eval_frame, "_stance", dynamo.eval_frame._stance)
+        patches.callback(torch.compiler.set_stance("force_eager").__exit__, None, None, None)
     elif dynamo:  # before torch 2.6
         set_callback = dynamo.eval_frame.set_eval_frame
         patches.set(dynamo.eval_frame, "set_eval_frame", lambda callback: set_callback(None))
@@ -195,12 +312,12 @@ def weak_storage(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, torch.Tensor | None]]:
     """The live dicts of a module's own parameters and buffers."""
     return module._parameters, module._buffers
 
 
-def own_modules(module: torch.nn.Module) -> list[tuple[str, Any]]:
+def own_modules(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
     return list(module._modules.items())
 
 
@@ -209,8 +326,13 @@ def is_replica(module: torch.nn.Module) -> bool:
     return bool(vars(module).get("_is_replica"))
 
 
-def leaves(tree: object) -> list[Any]:
-    return list(_pytree.tree_flatten(tree)[0])
+def generator_id(generator: torch.Generator) -> int:
+    """Each op gets a generator in a new Python object."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def overloads(op: Operator) -> list[Operator]:
+    return [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -218,8 +340,21 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else inner
 
 
-def unregister(library: Any) -> None:
-    if hasattr(library, "_destroy"):
+def drop_compiled_code(kind: type, attributes: dict[str, Any]) -> None:
+    """From a copy of a module's attributes: what ``torch.compile`` or ``Module.compile`` has put there."""
+    attributes.pop("_compiled_call_impl", None)
+    if kind.__name__ == "OptimizedModule":
+        attributes["forward"] = functools.partial(attributes["_modules"]["_orig_mod"])
+        attributes.pop("_forward", None)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    attributes = vars(module)
+    return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
+
+
+def unregister(library: torch.library.Library) -> None:
+    if library.m is not None and hasattr(library, "_destroy"):
         library._destroy()
     library.m = None
     # Up to torch 2.2 only its finaliser does this, and until then the same ops could not be hooked again.
@@ -227,9 +362,25 @@ def unregister(library: Any) -> None:
     library._op_impls.clear()
 
 
-# What names a traced value after a Python variable, by searching the frame. It takes a twentieth of a trace.
-VALUE_NAMER = torch.jit._trace, "_create_interpreter_name_lookup_fn"
+def spare_dynamo() -> None:
+    """Keeps torch's shape functions from importing its compiler, which takes as long as importing torch.
+
+    It cannot be undone, so it is only for a process that ends with its count.
+    """
+    lazily_disabled = getattr(torch, "_disable_dynamo", None)
+    if lazily_disabled is None or "torch._dynamo" in sys.modules:
+        return
+    code = lazily_disabled(lambda: None).__code__
+    for wrapper in gc.get_referrers(code):
+        inner = getattr(wrapper, "__wrapped__", None)
+        if isinstance(inner, FunctionType):
+            vars(inner)["__dynamo_disable"] = inner
+
+
+SHAPE_FUNCTIONS = "torch.fx.experimental.symbolic_shapes"  # which the first op on meta tensors imports
+HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)
 CHECKPOINT_DEVICE = torch.utils.checkpoint, "_infer_device_type"  # up to torch 2.2 it must not answer "meta"
 ARGUMENT_CHECKS = torch.distributions.Distribution, "_validate_args"
 MODULE_CONVERTER = "_apply"  # the method behind Module.to, .half and .cuda
 IMPORT_ENTRY = "_find_and_load"  # in importlib._bootstrap: every import of a module that is not loaded yet
+MEMBER_TABLES = frozenset({"_parameters", "_buffers", "_modules"})

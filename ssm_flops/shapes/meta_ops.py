@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core import Options
-from ..kernels import Op, dispatched
+from ..kernels import Op, dispatched, table
 from ..runtime import internals
+from ..runtime.containers import map_tensors, mapped
+from ..runtime.internals import Arguments, Keywords, Operator
 from . import specs
 
 _MOST_REMEMBERED = 20_000
+_BY_TYPE_ALONE = (torch.ScriptObject, torch.Generator)
 _RESIZES = ("aten::resize_", "aten::resize_as_", "aten::set_")
 _SHAPED_BY_TABLE = ("conv", "matmul", "addmm", "grouped_mm", "linear", "attention")
+_CHANGING_DTYPE = ("aten::_int_mm", "aten::_scaled_mm")
 
 
 class OpInfo(NamedTuple):
@@ -26,12 +31,12 @@ class OpInfo(NamedTuple):
     is_pointwise: bool
     allocates: bool  # without writing
 
-    def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
+    def named(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
         return {**dict(zip(self.schema.arguments, args, strict=False)), **kwargs}
 
 
 @functools.cache
-def _facts(func: Any) -> tuple[internals.Schema, bool, bool, bool, bool, bool]:
+def _facts(func: Operator) -> tuple[internals.Schema, bool, bool, bool, bool, bool]:
     schema, tags = internals.schema(func), {tag.name for tag in func.tags}
     reshapes = "inplace_view" in tags or schema.name in _RESIZES or "out" in schema.written
     needs_values = bool(tags & {"data_dependent_output", "dynamic_output_shape"})
@@ -39,25 +44,25 @@ def _facts(func: Any) -> tuple[internals.Schema, bool, bool, bool, bool, bool]:
     return schema, reshapes, "nondeterministic_seeded" in tags, needs_values, "pointwise" in tags, allocates
 
 
-def info(func: Any) -> OpInfo:
+def info(func: Operator) -> OpInfo:
     schema, *flags = _facts(func)
     return OpInfo(schema, dispatched(schema.name), *flags)
 
 
-def signed(args: Any, kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
+def signed(args: Arguments, kwargs: Keywords) -> tuple[Hashable, list[torch.Tensor]]:
     """A call's signature, and its tensors."""
     tensors: list[torch.Tensor] = []
     return signature((*args, *kwargs, *kwargs.values()) if kwargs else args, tensors), tensors
 
 
-def signature(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+def signature(values: Iterable[object], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """A hashable form of an op's arguments. The tensors among them are added to ``tensors``."""
     key: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is int or value is None:
             key.append(value)
-        elif kind is list or kind is tuple:
+        elif isinstance(value, (list, tuple)):
             key.append(signature(value, tensors))
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
@@ -66,7 +71,7 @@ def signature(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
             except RuntimeError:  # nested or sparse: equal to nothing
                 key.append(object())
         else:
-            key.append((kind, value) if kind is not torch.ScriptObject else kind)  # True, 1 and 1.0 promote differently
+            key.append(kind if kind in _BY_TYPE_ALONE else (kind, value))  # True, 1 and 1.0 promote differently
     return tuple(key)
 
 
@@ -79,38 +84,40 @@ class _Fresh(NamedTuple):
 _remembered: dict[Any, Any] = {}
 
 
-def run(func: Any, op: OpInfo, key: Any, args: Any, kwargs: Any) -> Any:
+def run(func: Operator, op: OpInfo, key: Hashable, args: Arguments, kwargs: Keywords) -> Any:
     if op.reshapes:
         return func(*args, **kwargs)
     if op.schema.written and None not in op.schema.returns and op.schema.name.startswith("aten::"):
         results = [op.named(args, kwargs)[name] for name in op.schema.returns if name]
         return results[0] if len(results) == 1 else tuple(results) or None
-    key = func, key, torch.get_default_dtype()
+    key = func, key, torch.get_default_dtype(), table.version
     found = _remembered.get(key)
-    if type(found) is _Fresh:
-        return torch.empty_strided(found.shape, found.stride, dtype=found.dtype, device=internals.META)
     if found is not None:
-        return _rebuild(found)
+        return mapped(found, _Fresh, _rebuild)
     result = _first_run(func, op, args, kwargs)
     if not op.schema.written:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
-        _remembered[key] = specs.map_tensors(result, lambda tensor: _Fresh(tensor.shape, tensor.stride(), tensor.dtype))
+        _remembered[key] = map_tensors(result, lambda tensor: _Fresh(tensor.shape, tensor.stride(), tensor.dtype))
     return result
 
 
-def _rebuild(template: Any) -> Any:
-    if type(template) is _Fresh:
-        return torch.empty_strided(template.shape, template.stride, dtype=template.dtype, device=internals.META)
-    return type(template)(map(_rebuild, template)) if type(template) in (tuple, list) else template
+def _rebuild(fresh: _Fresh) -> torch.Tensor:
+    return torch.empty_strided(fresh.shape, fresh.stride, dtype=fresh.dtype, device=internals.META)
 
 
-def _first_run(func: Any, op: OpInfo, args: Any, kwargs: Any) -> Any:
+def _is_shaped_by_table(op: OpInfo) -> bool:
     entry = op.entry
-    if entry is None or entry.kernel.outputs is None or "_mm" in entry.name.removesuffix("grouped_mm")[5:]:
+    if entry is None or entry.kernel.outputs is None or entry.name in _CHANGING_DTYPE:
+        return False
+    return not entry.name.startswith("aten::") or (entry.kernel.name in _SHAPED_BY_TABLE and len(op.schema.returns) < 2)
+
+
+def _first_run(func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords) -> Any:
+    if not _is_shaped_by_table(op):
         return func(*args, **kwargs)
-    if entry.name.startswith("aten::") and (entry.kernel.name not in _SHAPED_BY_TABLE or len(op.schema.returns) > 1):
-        return func(*args, **kwargs)
+    entry = op.entry
+    assert entry is not None and entry.kernel.outputs is not None
     # The table knows these shapes, and does not mind the mixed dtypes that autocast would have settled.
     result = specs.materialise(entry.kernel.outputs(specs.call_of(entry, arguments(op, args, kwargs), Options())))
     if entry.kernel.name == "conv" and any(map(_is_channels_last, args[:2])):
@@ -120,7 +127,7 @@ def _first_run(func: Any, op: OpInfo, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def arguments(op: OpInfo, args: Any, kwargs: Any) -> dict[str, Any]:
+def arguments(op: OpInfo, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
     """By the table's names, which for a custom op or an overload may differ from the schema's."""
     order = op.entry.order if op.entry else ()
     if op.entry and op.entry.kernel.fused and op.schema.name.startswith("aten::"):

@@ -2,32 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from ..capture.watchers import Job, local
 from ..core.errors import SsmFlopsError, UnsupportedError
+from ..kernels import Op, table
 from ..runtime import internals
-from . import meta_ops, specs, values
+from ..runtime.containers import map_tensors, tensors_in
+from ..runtime.internals import Arguments, Keywords, Operator
+from ..runtime.threads import restorable
+from . import meta_ops, values
+from .draws import Generators
+from .leftovers import Made
 from .meta_ops import OpInfo
+from .recipes import Recipes
 
 aten = torch.ops.aten
-_META, _CPU = internals.META, torch.device("cpu")
+_META = internals.META
 
 HOW_TO_ADD = "Add one with ssm_flops.register_kernel, or name a kernel that it equals in `handlers`."
-_EVEN_ROUTING = "Choices made by topk are taken to be spread evenly; with experts of one size the total is the same."
-_ONE_DRAW = "The control flow depends on a random number, and one draw of it is counted."
+
+
+class _Listener(threading.local):
+    priced_by_values: Callable[[Op, Keywords], None] | None = None
+
+
+listener = restorable(_Listener())  # who hears of the ops whose price depends on values, such as lengths
 
 
 class ShapeMode(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._ops: dict[Any, OpInfo] = {}
+        self.generators, self.made = Generators(), Made()
+        self._recipes = Recipes(self.generators)
+        self._ops: dict[tuple[Operator, int], OpInfo] = {}
         self._twins: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @property
+    def shape_mode(self) -> ShapeMode:
+        """A counter that runs ops on shapes itself has this attribute too."""
+        return self
+
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         state = internals.tracing_state()
         if state is None:
             return self.run(func, args, kwargs or {})
@@ -37,22 +58,29 @@ class ShapeMode(internals.DispatchMode):
             _trace_convolution(state.graph(), args, result)
         return result
 
-    def info(self, func: Any) -> OpInfo:
-        return self._ops.get(func) or self._ops.setdefault(func, meta_ops.info(func))
+    def info(self, func: Operator) -> OpInfo:
+        key = func, table.version
+        return self._ops.get(key) or self._ops.setdefault(key, meta_ops.info(func))
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Operator, args: Arguments, kwargs: Keywords) -> Any:
         op = self.info(func)
         if op.schema.is_composite:  # only inference mode lets these through whole
             with self:
                 return internals.decompose(func, args, kwargs)
-        if op.entry and op.entry.kernel.reads and local.trace:
-            call = specs.call_of(op.entry, meta_ops.arguments(op, args, kwargs), local.trace.options)
-            local.trace.with_lengths.setdefault(op.schema.name, []).append(Job(op.entry, call))
+        if op.entry and op.entry.kernel.reads and listener.priced_by_values:
+            listener.priced_by_values(op.entry, meta_ops.arguments(op, args, kwargs))
         key, tensors = meta_ops.signed(args, kwargs)
         return self.run_signed(func, op, key, tensors, args, kwargs)
 
     def run_signed(
-        self, func: Any, op: OpInfo, key: Any, tensors: list[torch.Tensor], args: Any, kwargs: dict[str, Any]
+        self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        result = self._run_signed(func, op, key, tensors, args, kwargs)
+        self.made.add(result)
+        return result
+
+    def _run_signed(
+        self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
     ) -> Any:
         for tensor in tensors:
             if not tensor.is_meta:
@@ -73,13 +101,15 @@ class ShapeMode(internals.DispatchMode):
             if isinstance(error, NotImplementedError) or "fake impl" in str(error):
                 raise UnsupportedError(f"{op.schema.name} has no rule for its output shapes. {HOW_TO_ADD}") from error
             raise
-        _note_values(func, op, tensors, args, kwargs, result)
+        self._recipes.note(func, op, tensors, args, kwargs, result)
         return result
 
     def twin(self, real: torch.Tensor) -> torch.Tensor:
         """The meta tensor that takes a real one's place. Writes go to it, and last until the block ends."""
-        if real.is_meta:
-            return real
+        return real if real.is_meta else self.copy(real)
+
+    def copy(self, real: torch.Tensor) -> torch.Tensor:
+        """As ``twin``, also for a meta tensor, whose values a write would change."""
         if real.layout is not torch.strided or real.is_quantized:
             return torch.empty(real.shape, dtype=torch.float32 if real.is_quantized else real.dtype, device=_META)
         key = internals.storage_id(real)
@@ -88,31 +118,38 @@ class ShapeMode(internals.DispatchMode):
             storage = real.untyped_storage()
             self._twins[key] = storage, torch.UntypedStorage(storage.nbytes(), device=_META)
         twin = values.Layout.of(real).over(self._twins[key][1])
-        if is_new and not isinstance(real, torch.nn.Parameter):
+        if is_new and real.is_meta:
+            values.assign(twin, values.recipe_of(real))
+        elif is_new and not isinstance(real, torch.nn.Parameter):
             values.assign(twin, values.copy_of(real))
         return twin
 
-    def forget_twins(self) -> None:
-        self._twins.clear()
+    def separate_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A meta tensor with the values that this one has now in the block, and a storage of its own."""
+        return ShapeMode().copy(self.twin(tensor))
+
+    def is_foreign(self, tensor: torch.Tensor) -> bool:
+        """Whether it is known to be older than the pass."""
+        return not tensor.is_meta
 
     def _run_on_real(
-        self, func: Any, op: OpInfo, key: Any, tensors: list[torch.Tensor], args: Any, kwargs: dict[str, Any]
+        self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
     ) -> Any:
         if func is aten.lift_fresh.default:  # torch.tensor(...)
             return _with_values(args[0])
         if not op.schema.written and "device" not in op.schema.arguments and all(map(self._is_number, tensors)):
             return func(*args, **kwargs)  # the tracer does its sums on sizes with these
-        twin_args, twin_kwargs = specs.map_tensors((args, kwargs), self.twin)
-        twins = specs.tensors_in((twin_args, twin_kwargs))
-        result = self.run_signed(func, op, key, twins, twin_args, twin_kwargs)
+        twin_args, twin_kwargs = map_tensors((args, kwargs), self.twin)
+        twins = tensors_in((twin_args, twin_kwargs))
+        result = self._run_signed(func, op, key, twins, twin_args, twin_kwargs)
         originals = {id(twin): tensor for twin, tensor in zip(twins, tensors, strict=True)}
-        return specs.map_tensors(result, lambda tensor: originals.get(id(tensor), tensor))
+        return map_tensors(result, lambda tensor: originals.get(id(tensor), tensor))
 
     def _is_number(self, tensor: torch.Tensor) -> bool:
         plain = tensor.is_cpu and not tensor.dim() and not tensor.requires_grad
         return plain and internals.storage_id(tensor) not in self._twins
 
-    def _run_on_values(self, func: Any, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_on_values(self, func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords) -> Any:
         """For an op whose result, or its shape, depends on values."""
         name = "item()" if func is aten._local_scalar_dense.default else op.schema.name
         if func is aten.masked_select.default:
@@ -124,10 +161,10 @@ class ShapeMode(internals.DispatchMode):
                 is_mask = index is not None and index.dtype is torch.bool
                 indices += _with_values(values.read(index, "a mask").nonzero()).unbind(1) if is_mask else [index]
             return self.run(func, (args[0], indices), {})
-        real_args, real_kwargs = specs.map_tensors((args, kwargs), lambda tensor: values.read(tensor, name))
+        real_args, real_kwargs = map_tensors((args, kwargs), lambda tensor: values.read(tensor, name))
         with internals.without_dispatch_modes():
             result = func(*real_args, **real_kwargs)
-        return specs.map_tensors(result, _with_values)
+        return map_tensors(result, _with_values)
 
 
 def _with_values(real: torch.Tensor) -> torch.Tensor:
@@ -136,75 +173,7 @@ def _with_values(real: torch.Tensor) -> torch.Tensor:
     return meta
 
 
-def _note_values(func: Any, op: OpInfo, tensors: list[torch.Tensor], args: Any, kwargs: Any, result: Any) -> None:
-    """Give the results a recipe if all the inputs have one, and take it from tensors that are overwritten otherwise."""
-    inputs = values.sources(tensors)
-    name = op.schema.name
-    if inputs is None and name.endswith("_like") and "empty" not in name and not op.random:
-        fill = 0 if "zeros" in name else 1 if "ones" in name else args[1]
-        return _fill(result, fill)
-    if inputs is None and name in ("aten::new_zeros", "aten::new_ones", "aten::new_full"):
-        return _fill(result, 0 if "zeros" in name else 1 if "ones" in name else args[2])
-    if inputs is None and func is aten.topk.default:
-        return _spread_evenly(args, result[1])
-    if inputs is None and not op.schema.written:
-        return None
-    replay = _replay(func, args, kwargs)
-    if op.schema.written:
-        targets = specs.tensors_in([op.named(args, kwargs).get(name) for name in op.schema.written])
-        followed = inputs is not None and len(targets) == 1 and not op.random and not op.reshapes
-        for target in targets if not op.reshapes or "out" in op.schema.written else ():
-            index = next(index for index, tensor in enumerate(tensors) if tensor is target)
-            values.assign(target, values.written_by(replay, inputs, index) if inputs and followed else None)
-    elif inputs is not None and "empty" not in name:
-        for index, output in enumerate(specs.tensors_in(result)):
-            drawn = op.random and output.is_floating_point()
-            if not drawn or output.numel() == 1:
-
-                def run(real: list[torch.Tensor], index: int = index) -> torch.Tensor:
-                    return specs.tensors_in(replay(real))[index]
-
-                assumption = _ONE_DRAW if drawn else ""
-                values.assign(output, values.result_of(run, inputs, output, random=op.random, assumption=assumption))
-    return None
-
-
-def _replay(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[list[torch.Tensor]], Any]:
-    slot = torch.Tensor  # marks where a tensor goes, without keeping it alive
-    on_cpu = {name: _CPU if name == "device" else value for name, value in kwargs.items() if name != "generator"}
-    template = specs.map_tensors((args, on_cpu), lambda _: slot)
-
-    def replay(tensors: list[torch.Tensor]) -> Any:
-        remaining = iter(tensors)
-
-        def fill(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return [fill(item) for item in value]
-            return next(remaining) if value is slot else value
-
-        return func(*fill(template[0]), **{name: fill(value) for name, value in template[1].items()})
-
-    return replay
-
-
-def _fill(output: torch.Tensor, value: Any) -> None:
-    shape, dtype = output.shape, output.dtype
-    values.assign(output, values.result_of(lambda _: torch.full(shape, value, dtype=dtype), (), output))
-
-
-def _spread_evenly(args: Any, indices: torch.Tensor) -> None:
-    """Lets a mixture of experts run its loop: each token visits k different experts, in turn."""
-    axis, shape = args[2] if len(args) > 2 else -1, indices.shape
-    choices = args[0].shape[axis] if shape else 1
-
-    def run(_: list[torch.Tensor]) -> torch.Tensor:
-        moved = torch.empty(shape, device=_META).movedim(axis, -1)
-        return (torch.arange(moved.numel()) % choices).view(moved.shape).movedim(-1, axis)
-
-    values.assign(indices, values.result_of(run, (), indices, assumption=_EVEN_ROUTING))
-
-
-def _trace_convolution(graph: Any, args: Any, result: torch.Tensor) -> None:
+def _trace_convolution(graph: Any, args: Arguments, result: torch.Tensor) -> None:
     """The tracer records the ``_convolution`` inside ``convolution``, which no op under a dispatch mode reaches."""
     backend_flags = (False, False, True, True)
     inputs = [
@@ -218,7 +187,7 @@ def _trace_convolution(graph: Any, args: Any, result: torch.Tensor) -> None:
 
 def current_shape_mode() -> ShapeMode | None:
     for mode in internals.dispatch_modes():
-        found = mode if isinstance(mode, ShapeMode) else getattr(mode, "shape_mode", None)
+        found: ShapeMode | None = getattr(mode, "shape_mode", None)
         if found is not None:
             return found
     return None

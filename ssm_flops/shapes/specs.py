@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ from ..core import Call, Options, TensorSpec
 from ..core.errors import NeedsValuesError
 from ..kernels import Op
 from ..runtime import internals
+from ..runtime.containers import mapped, tensors_in
 from . import values
 
 DTYPE_NAMES = {value: str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype}
-_HOLDERS = (torch.Tensor, Mapping, tuple, list)
 MASKED_OUT = -1e4  # additive masks use this or less; a bias such as Swin's -100 is not a mask
 
 
@@ -27,68 +26,23 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
     return TensorSpec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], tensor.requires_grad)
 
 
-def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return convert(value)
-    if type(value) in (tuple, list, torch.Size):
-        return type(value)([map_tensors(item, convert) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[map_tensors(item, convert) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(item, convert) for key, item in value.items()}
-    return value
+def describe(value: object) -> Any:
+    """An argument as a rule sees it."""
+    return mapped(value, torch.Tensor, spec_of, as_tuples=True)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, (tuple, list, dict)):
-        return [
-            tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(item)
-        ]
-    return []
-
-
-def tensors_within(output: Any, depth: int = 4) -> list[torch.Tensor]:
-    """In a model's output of any kind. Other objects, such as caches, are opened only if nothing else has any."""
-    if isinstance(output, torch.Tensor):
-        return [output]
-    if not depth or callable(output):
-        return []
-    if isinstance(output, Mapping):
-        items = list(output.values())
-    elif isinstance(output, (tuple, list)):
-        items = list(output)
-    elif dataclasses.is_dataclass(output):
-        items = [getattr(output, field.name) for field in dataclasses.fields(output)]
-    else:
-        items = list(getattr(output, "__dict__", {}).values())
-    plain = [item for item in items if isinstance(item, _HOLDERS) or dataclasses.is_dataclass(item)]
-    for group in (plain, items):
-        found = [tensor for item in group for tensor in tensors_within(item, depth - (group is items))]
-        if found:
-            return found
-    return []
-
-
-def describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return spec_of(value)
-    return tuple([describe(item) for item in value]) if isinstance(value, (tuple, list)) else value
-
-
-def call_of(op: Op, args: Mapping[str, Any], options: Options, outputs: Any = ()) -> Call:
+def call_of(op: Op, args: Mapping[str, Any], options: Options, outputs: object = ()) -> Call:
     """The record of a call, with the values of those arguments that its price depends on."""
     call = op.call(args)
     described = {name: describe(value) for name, value in call.args.items()}
     kernel = op.kernel
-    for name in kernel.reads + (kernel.masks + kernel.blocks if options.masked else ()):
-        tensor = call.args.get(name)
-        if isinstance(tensor, torch.Tensor):
-            if name in kernel.reads:
-                described[name] = described[name]._replace(values=integers_in(tensor))
-            else:
-                described[name] = described[name]._replace(kept=kept_by(tensor, true_keeps=name in kernel.masks))
+    for name, tensor in call.args.items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if name in kernel.reads:
+            described[name] = described[name]._replace(values=integers_in(tensor))
+        elif options.masked and name in kernel.masks + kernel.blocks:
+            described[name] = described[name]._replace(kept=kept_by(tensor, true_keeps=name in kernel.masks))
     return Call(op.name, described, tuple([spec_of(tensor) for tensor in tensors_in(outputs)]))
 
 
@@ -107,10 +61,10 @@ def kept_by(mask: torch.Tensor, *, true_keeps: bool = True) -> int | None:
     return None
 
 
-def materialise(outputs: Any) -> Any:
+def materialise(outputs: object) -> Any:
     """Meta tensors for what a kernel's ``outputs`` rule returned."""
-    if isinstance(outputs, TensorSpec):
-        return torch.empty(outputs.shape, dtype=getattr(torch, outputs.dtype), device=internals.META)
-    if not isinstance(outputs, (tuple, list)):
-        return outputs
-    return getattr(outputs, "_make", tuple)(map(materialise, outputs))
+    return mapped(outputs, TensorSpec, _empty, as_tuples=True)
+
+
+def _empty(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=internals.META)

@@ -5,21 +5,20 @@ Nothing is worked out until code asks. Until then a storage only carries the rec
 
 from __future__ import annotations
 
-import itertools
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core.errors import AssumptionWarning, NeedsValuesError
 from ..runtime import internals
+from ..runtime.threads import restorable
 
 LARGEST_BYTES = 2**28
 _CACHED_BYTES = 2**20
-_seeds = itertools.count()
 
 
 class Layout(NamedTuple):
@@ -40,18 +39,23 @@ class Layout(NamedTuple):
 class Recipe:
     """How to fill one storage: ``make`` is given the real tensors that ``inputs`` stand for."""
 
-    __slots__ = ("assumption", "inputs", "make", "nbytes", "result")
+    __slots__ = ("assumption", "inputs", "is_exact", "is_readable", "make", "nbytes", "result")
 
     def __init__(
         self,
         make: Callable[[list[torch.Tensor]], torch.UntypedStorage],
-        inputs: Sequence[tuple[Recipe, Layout]],
+        inputs: Sources,
         nbytes: int,
         assumption: str = "",
     ) -> None:
         self.make, self.inputs, self.nbytes = make, inputs, nbytes
         self.assumption: str = assumption or next((recipe.assumption for recipe, _ in inputs if recipe.assumption), "")
         self.result: torch.UntypedStorage | None = None
+        self.is_readable = True  # random data is not: control flow on it is control flow on activations
+        self.is_exact = True  # whether a real run would have these very values, and not only ones like them
+        for recipe, _ in inputs:
+            self.is_readable &= recipe.is_readable
+            self.is_exact &= recipe.is_exact
 
     def evaluate(self) -> torch.UntypedStorage:
         done: dict[Recipe, torch.UntypedStorage] = {}
@@ -71,10 +75,12 @@ class Recipe:
         return done[self]
 
 
+Sources = Sequence[tuple[Recipe, Layout]]
+
 ADVICE = "A run on shapes alone does not have them. For a real run, use analyze(..., real=True) outside shape_only()."
 
 # By storage, so that views share a recipe and an in-place write replaces it for all of them.
-_recipes: dict[int, tuple[Recipe, Any]] = {}
+_recipes: dict[int, tuple[Recipe, StorageWeakRef]] = {}
 
 
 def recipe_of(tensor: torch.Tensor) -> Recipe | None:
@@ -94,12 +100,7 @@ def forget_dead() -> None:
         _recipes.pop(key, None)
 
 
-def living() -> set[int]:
-    """The storages with values that still exist."""
-    return {key for key, (_, storage) in list(_recipes.items()) if not storage.expired()}
-
-
-def sources(tensors: Sequence[torch.Tensor]) -> list[tuple[Recipe, Layout]] | None:
+def sources(tensors: Sequence[torch.Tensor]) -> Sources | None:
     """What a recipe needs to know of these tensors, or None if one of them has no values."""
     found = []
     for tensor in tensors:
@@ -117,22 +118,14 @@ def copy_of(real: torch.Tensor) -> Recipe:
 
 def result_of(
     run: Callable[[list[torch.Tensor]], torch.Tensor],
-    inputs: Sequence[tuple[Recipe, Layout]],
+    inputs: Sources,
     output: torch.Tensor,
-    *,
-    random: bool = False,
     assumption: str = "",
 ) -> Recipe:
-    layout, seed = Layout.of(output), next(_seeds)
+    layout = Layout.of(output)
 
     def make(tensors: list[torch.Tensor]) -> torch.UntypedStorage:
-        state = torch.get_rng_state()
-        try:
-            if random:
-                torch.default_generator.manual_seed(seed)
-            result = run(tensors)
-        finally:
-            torch.set_rng_state(state)
+        result = run(tensors)
         if result.stride() == layout.stride and not result.storage_offset() and result.dtype == layout.dtype:
             return result.untyped_storage()
         return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype).copy_(result).untyped_storage()
@@ -140,7 +133,7 @@ def result_of(
     return Recipe(make, inputs, output.untyped_storage().nbytes(), assumption)
 
 
-def written_by(run: Callable[[list[torch.Tensor]], Any], inputs: Sequence[tuple[Recipe, Layout]], index: int) -> Recipe:
+def written_by(run: Callable[[list[torch.Tensor]], Any], inputs: Sources, index: int) -> Recipe:
     """After ``run`` has written into input ``index``. It writes into a copy, as older recipes may read the original."""
 
     def make(tensors: list[torch.Tensor]) -> torch.UntypedStorage:
@@ -158,32 +151,27 @@ def read(tensor: torch.Tensor, asked_by: str) -> torch.Tensor:
         return tensor
     with internals.tracing_suspended():
         recipe = recipe_of(tensor)
-        if recipe is None:
+        if recipe is None or not recipe.is_readable:
             raise NeedsValuesError(
                 f"the code's control flow needs real values: {asked_by} reads a tensor of shape {tuple(tensor.shape)} "
                 f"that depends on weights or activations. {ADVICE}"
             )
         if recipe.assumption:
-            _listener.get()(recipe.assumption)
-        with (
-            internals.without_dispatch_modes(),
-            internals.without_function_modes(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            return Layout.of(tensor).over(recipe.evaluate())
+            listener.assume(recipe.assumption)
+        return evaluated(recipe, Layout.of(tensor))
+
+
+def evaluated(recipe: Recipe, layout: Layout) -> torch.Tensor:
+    with internals.without_dispatch_modes(), internals.without_function_modes(), internals.without_autocast():
+        return layout.over(recipe.evaluate())
 
 
 def _warn(sentence: str) -> None:
     warnings.warn(sentence, AssumptionWarning, stacklevel=2)
 
 
-_listener: ContextVar[Callable[[str], Any]] = ContextVar("listener", default=_warn)
+class _Listener(threading.local):
+    assume: Callable[[str], object] = staticmethod(_warn)
 
 
-@contextmanager
-def assumptions_go_to(listener: Callable[[str], Any]) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+listener = restorable(_Listener())  # who hears what a value that is read rests on

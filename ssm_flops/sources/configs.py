@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import re
 from argparse import Namespace
@@ -17,12 +18,13 @@ from ..checkpoints.files import Checkpoint
 from ..checkpoints.walk import is_buffer
 from ..core import Request
 from ..core.errors import InputError, import_extra
+from ..eager.scopes import Driver
 from ..report import Report
-from ..runtime.patches import Patches
+from ..runtime.blocks import Block
 from .factories import load_file
 from .handlers import rules_from
 from .live import LiveModel, Sample, users_code
-from .openmmlab import inference, is_detector
+from .openmmlab import infer, is_detector
 
 
 class Configured(LiveModel):
@@ -30,7 +32,7 @@ class Configured(LiveModel):
 
     def __init__(self, name: str, built: Any, config: Any) -> None:
         self._noticed: list[str] = []
-        super().__init__(name, inference(built, self._noticed.append))
+        super().__init__(name, Driver(built, functools.partial(infer, assume=self._noticed.append)))
         self.built, self._config, self.rules = built, config, rules_from(config.get("flop_handlers"))
 
     def sample(self, request: Request) -> Sample:
@@ -106,7 +108,7 @@ def open_mmengine_config(name: str, file: Path, flags: Namespace) -> Configured:
     if not file.is_file():
         raise InputError(f"the config {file} does not exist")
     mmengine, folders = import_extra("mmengine"), [Path.cwd(), file.absolute().parent]
-    with users_code(folders), Patches() as patches:
+    with users_code(folders), Block() as patches:
         patches.set(torch.hub, "download_url_to_file", _refuse_download)
         config = mmengine.Config.fromfile(str(file), import_custom_modules=False)
         config.merge_from_dict(_options(mmengine, flags.cfg_options))

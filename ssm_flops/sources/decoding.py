@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..core.errors import InputError
+from ..runtime.containers import tensors_anywhere_in
 from .live import Sample
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -35,16 +36,9 @@ def next_token(model: nn.Module, prompt: torch.Tensor) -> Sample:
             inputs.update({name: cache, "use_cache": True})
             if "cache_position" in takes:
                 inputs["cache_position"] = torch.tensor([length])
-    return Sample(inputs, {"seq_len": length, "decode": True}, state_bytes=_held(cache, set()))
+    return Sample(inputs, {"seq_len": length, "decode": True}, state_bytes=_held(cache))
 
 
-def _held(value: Any, seen: set[int]) -> int:
-    if id(value) in seen or (callable(value) and not isinstance(value, nn.Module)):
-        return 0
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size() if value.dim() > 1 else 0  # not counters and positions
-    items = value if isinstance(value, (tuple, list)) else getattr(value, "__dict__", value)
-    if not isinstance(items, (dict, tuple, list)):
-        return 0
-    return sum(_held(item, seen) for item in (items.values() if isinstance(items, dict) else items))
+def _held(cache: object) -> int:
+    states = [tensor for tensor in tensors_anywhere_in(cache) if tensor.dim() > 1]  # not counters and positions
+    return sum(tensor.numel() * tensor.element_size() for tensor in states)

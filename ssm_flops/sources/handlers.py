@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..eager.rules import Rule
+from ..eager.rules import Rules, UsersRule
 from ..plugin.handlers import Handler, chosen
 from ..runtime import internals
-from ..shapes import specs
+from ..runtime.containers import tensors_in
 
 
-def rules_from(flop_handlers: Any) -> dict[str, Rule | str | None]:
+def rules_from(flop_handlers: object) -> Rules:
     return {op: _as_rule(choice) if callable(choice) else choice for op, choice in chosen(flop_handlers).items()}
 
 
-def _as_rule(handler: Handler) -> Rule:
+def _as_rule(handler: Handler) -> UsersRule:
     """A handler reads the values of a jit graph, so it gets those of a graph made for the purpose."""
 
     def rule(args: Any, kwargs: Any, result: Any) -> int:
         graph = internals.new_graph()
 
         def values(tree: Any) -> list[Any]:
-            made = [graph.addInput() for _ in specs.tensors_in(tree)]
-            for value, tensor in zip(made, specs.tensors_in(tree), strict=True):
+            made = [graph.addInput() for _ in tensors_in(tree)]
+            for value, tensor in zip(made, tensors_in(tree), strict=True):
                 value.inferTypeFrom(tensor)
             return made
 

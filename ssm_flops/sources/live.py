@@ -16,6 +16,7 @@ from torch import nn
 from ..core import Request
 from ..core.errors import AssumptionWarning, InputError, SsmFlopsError
 from ..eager.analysis import analyze
+from ..eager.rules import Rules
 from ..report import Report
 from ..standins.block import shape_only
 
@@ -62,7 +63,7 @@ def _cause(error: BaseException) -> str:
 class LiveModel:
     axis = ""
     folders: Sequence[Path] = ()  # where its own imports are looked for
-    rules: dict[str, Any] | None = None
+    rules: Rules | None = None
 
     def __init__(self, name: str, model: nn.Module) -> None:
         self.name, self.model = name, model

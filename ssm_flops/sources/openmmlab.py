@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..eager.scopes import Driver, inside
+from ..eager.scopes import inside
 
 _PROPOSALS, _DETECTIONS = 1000, 100  # where a config names no limits
 _WITHOUT_TENSOR_MODE = {"MaskFormerHead", "Mask2FormerHead", "PointHead", "SideAdapterCLIPHead"}
@@ -32,25 +32,21 @@ def show_direct_calls(model: nn.Module) -> None:
                 setattr(part, method, inside(part, getattr(part, method)))
 
 
-def inference(model: Any, assume: Callable[[str], Any]) -> Driver:
-    """What it changes on the model, ``analyze()`` puts back."""
-
-    def run(images: torch.Tensor) -> Any:
-        show_direct_calls(model)
-        shapes = dict.fromkeys(("img_shape", "ori_shape", "pad_shape", "batch_input_shape"), tuple(images.shape[2:]))
-        heads = model.decode_head.modules() if hasattr(model, "encode_decode") else ()
-        if any(_class_names(head) & _WITHOUT_TENSOR_MODE for head in heads):
-            assume("The head is counted through predict(), which includes its resizing of the masks.")
-            return model.encode_decode(images, [dict(shapes) for _ in images])
-        if not is_detector(model):
-            return model(images, mode="tensor")
-        if getattr(model, "with_rpn", False) and hasattr(model, "roi_head"):
-            _bound_the_regions(model, assume)
-        assume("What follows the raw predictions (box decoding, NMS, masks from dynamic kernels) is left out.")
-        sample = importlib.import_module("mmdet.structures").DetDataSample
-        return model(images, [sample(metainfo={**shapes, "scale_factor": (1.0, 1.0)}) for _ in images], mode="tensor")
-
-    return Driver(model, run)
+def infer(model: Any, images: torch.Tensor, assume: Callable[[str], object]) -> Any:
+    """It changes the model, so it is run by a ``Driver`` inside ``analyze()``, where the model is a stand-in."""
+    show_direct_calls(model)
+    shapes = dict.fromkeys(("img_shape", "ori_shape", "pad_shape", "batch_input_shape"), tuple(images.shape[2:]))
+    heads = model.decode_head.modules() if hasattr(model, "encode_decode") else ()
+    if any(_class_names(head) & _WITHOUT_TENSOR_MODE for head in heads):
+        assume("The head is counted through predict(), which includes its resizing of the masks.")
+        return model.encode_decode(images, [dict(shapes) for _ in images])
+    if not is_detector(model):
+        return model(images, mode="tensor")
+    if getattr(model, "with_rpn", False) and hasattr(model, "roi_head"):
+        _bound_the_regions(model, assume)
+    assume("What follows the raw predictions (box decoding, NMS, masks from dynamic kernels) is left out.")
+    sample = importlib.import_module("mmdet.structures").DetDataSample
+    return model(images, [sample(metainfo={**shapes, "scale_factor": (1.0, 1.0)}) for _ in images], mode="tensor")
 
 
 def _limit(model: Any, stage: str, default: int) -> int:

@@ -2,46 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 
 import torch
 
 from ..capture import interception
+from ..runtime.blocks import Block
 from ..runtime.patches import Patches, SharedPatches
 from ..shapes import values
 from ..shapes.shape_mode import ShapeMode, current_shape_mode
-from . import devices, imports
+from . import devices, imports, saving
 
 
 def _install(patches: Patches) -> None:
     patches.callback(values.forget_dead)
     devices.install(patches)
     imports.install(patches)
+    saving.install(patches)
 
 
 _PATCHES = SharedPatches(_install)
 
 
-@contextmanager
-def gpu_stood_in(model: torch.nn.Module | None = None) -> Iterator[None]:
-    """All of ``shape_only()`` but the dispatch mode."""
-    with _PATCHES.held(), interception.intercepting(model, imports.set_aside_namespaces()), devices.DeviceMode():
-        yield
+def stand_in_for_gpu(patches: Patches, model: torch.nn.Module | None = None) -> None:
+    """All of ``shape_only()`` but the dispatch mode, until ``patches`` is closed."""
+    patches.callback(torch.clear_autocast_cache)  # it may now hold meta casts of real weights
+    _PATCHES.hold(patches)
+    interception.intercept(patches, model, imports.set_aside_namespaces())
+    devices.DeviceMode().enter_until(patches)
 
 
-@contextmanager
-def shape_only() -> Iterator[None]:
+class ShapeOnly(Block, ContextDecorator):
+    def _recreate_cm(self) -> ShapeOnly:
+        return ShapeOnly()  # for each call of a decorated function
+
+    def __enter__(self) -> None:
+        super().__enter__()
+
+    def _begin(self, patches: Patches) -> None:
+        if current_shape_mode():
+            return
+        mode = ShapeMode()
+        patches.callback(mode.made.settle)
+        stand_in_for_gpu(patches)
+        mode.enter_until(patches)
+
+
+def shape_only() -> ShapeOnly:
     """Import, build and run GPU-only code with no GPU, compiled kernel, Triton, weight memory or arithmetic.
 
-    >>> with shape_only():
-    ...     from mamba_ssm import Mamba
-    ...     y = Mamba(768).cuda()(torch.randn(1, 1024, 768).cuda())
+    Tensors made inside the block are meta tensors, which have a shape and no data. Real ones from outside can be read,
+    and keep their values. It takes no arguments, and also works as a decorator.
 
-    Tensors made inside are meta tensors. Real ones from outside can be read, and keep their values.
+    Example:
+        >>> with shape_only():
+        ...     from mamba_ssm import Mamba
+        ...     y = Mamba(768).cuda()(torch.randn(1, 1024, 768).cuda())
     """
-    if current_shape_mode():
-        yield
-        return
-    with gpu_stood_in(), ShapeMode():
-        yield
+    return ShapeOnly()

@@ -8,17 +8,21 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
 from ..capture import interception
-from ..capture.watchers import local, setting
+from ..capture.watchers import local
 from ..runtime import internals
 from ..runtime.patches import Patches
+from ..runtime.threads import restorable, setting
 from ..shapes.shape_mode import current_shape_mode
 from . import quirks
+from .guards import catches_import_error
 from .placeholders import StandInModule, stand_in
 
 STOOD_IN = (
@@ -51,6 +55,22 @@ _PROBERS = ("torch", "torchvision", "transformers", "accelerate", "kernels", "ss
 
 _set_aside: dict[str, dict[str, ModuleType]] = {}
 _on_stand_ins: set[str] = set()
+_loaded_for_one_count: set[str] = set()
+
+
+class _Local(threading.local):
+    for_real_model = False
+
+
+_local = restorable(_Local())
+
+
+def keep_fallbacks(patches: Patches) -> None:
+    """For a model that goes on to run for real, and may import code in its forward pass.
+
+    Code that can do without a GPU module does so, and code that is loaded on a stand-in is forgotten afterwards.
+    """
+    patches.set(_local, "for_real_model", True)
 
 
 def install(patches: Patches) -> None:
@@ -64,7 +84,7 @@ def install(patches: Patches) -> None:
         if not _bring_back(package) or name not in sys.modules:
             quirks.before_import(patches, name)
             # A module's own constants stay real, since it outlives the block.
-            with setting("importing", local.importing + 1), internals.without_dispatch_modes():
+            with setting(local, "importing", local.importing + 1), internals.without_dispatch_modes():
                 module = _load_or_stand_in(name, lambda: find_and_load(name, *args))
             quirks.after_import(name, module)
         else:
@@ -81,12 +101,14 @@ def install(patches: Patches) -> None:
     patches.set(bootstrap, internals.IMPORT_ENTRY, load)
 
 
-def _load_or_stand_in(name: str, load: Any) -> Any:
+def _load_or_stand_in(name: str, load: Callable[[], ModuleType]) -> ModuleType:
     listed = next((listed for listed in (*STOOD_IN, *_FOR_ONE_IMPORTER) if f"{name}.".startswith(f"{listed}.")), None)
     importers = _importers() if listed else []
     if listed is None or not importers or importers[0] in _PROBERS:
         return load()
     if _FOR_ONE_IMPORTER.get(listed, importers[0]) != importers[0]:
+        return load()
+    if _local.for_real_model and _has_fallback():
         return load()
     if name != listed and isinstance(importlib.import_module(listed), StandInModule):
         return stand_in(name)
@@ -98,27 +120,62 @@ def _load_or_stand_in(name: str, load: Any) -> Any:
             if listed in sys.modules:
                 raise
     _on_stand_ins.update(package for package in importers if package in _SET_ASIDE)
+    if _local.for_real_model:
+        _loaded_for_one_count.update(_module_of(frame) for frame in _loading_frames())
     return stand_in(name)
 
 
-def _importers() -> list[str]:
-    """The packages whose code led to this import, nearest first."""
-    packages: list[str] = []
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__") or "__main__")
+
+
+def _frames() -> Iterator[FrameType]:
+    """The code that led to this import, nearest first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        name = frame.f_globals.get("__name__") or "__main__"
-        if name != __name__ and "importlib" not in name:
-            packages.append(name.partition(".")[0])
+        if _module_of(frame) != __name__ and "importlib" not in _module_of(frame):
+            yield frame
         frame = frame.f_back
-    return packages
+
+
+def _importers() -> list[str]:
+    return [_module_of(frame).partition(".")[0] for frame in _frames()]
+
+
+def _loading_frames() -> Iterator[FrameType]:
+    """The modules that the pass is in the middle of importing."""
+    for frame in _frames():
+        if _module_of(frame).startswith("ssm_flops."):
+            return
+        if frame.f_code.co_name == "<module>":
+            yield frame
+
+
+def _has_fallback() -> bool:
+    """The kernel packages themselves are no use without their kernels, whatever they catch."""
+    users = (frame for frame in _loading_frames() if _module_of(frame).partition(".")[0] not in _SET_ASIDE)
+    return any(map(catches_import_error, users))
 
 
 def _put_aside() -> None:
     for package in _on_stand_ins:
         names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
         if package in names:
-            _set_aside[package] = {name: sys.modules.pop(name) for name in names}
+            _set_aside[package] = {name: sys.modules[name] for name in names}
+        for name in sorted(names, key=len):  # the package first, so that a second try keeps what the first has saved
+            del sys.modules[name]
     _on_stand_ins.clear()
+    for name in _loaded_for_one_count:
+        _forget(name)
+    _loaded_for_one_count.clear()
+
+
+def _forget(name: str) -> None:
+    for loaded in [loaded for loaded in list(sys.modules) if f"{loaded}.".startswith(f"{name}.")]:
+        sys.modules.pop(loaded, None)
+    parent, _, child = name.rpartition(".")
+    if parent in sys.modules:
+        vars(sys.modules[parent]).pop(child, None)
 
 
 def _bring_back(package: str) -> bool:
@@ -134,4 +191,4 @@ def _bring_back(package: str) -> bool:
 
 
 def set_aside_namespaces() -> list[dict[str, Any]]:
-    return [vars(module) for modules in _set_aside.values() for module in modules.values()]
+    return [vars(module) for modules in list(_set_aside.values()) for module in modules.values()]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ..capture import interception
+from ..capture import interception, launches
 from ..capture.watchers import local
 
 TRITON_VERSION = "3.5.0"
@@ -85,7 +85,7 @@ class TritonKernel:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return interception.launch(self.__name__, None)
+        return launches.launch(self.__name__, None)
 
 
 class Autotuner(TritonKernel):

@@ -182,11 +182,17 @@ def test_everything_is_left_as_it_was(real, fail):
     assert nn.Module.__call__ is call
 
 
-def test_a_tensor_in_a_closure_gets_no_gradient():
+def test_a_tensor_outside_the_model_gets_no_gradient():
     weight = torch.ones(3, 3, requires_grad=True)
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return x @ weight
+
     with pytest.raises(InputError, match="real=True"):
-        analyze(Apply(lambda x: x @ weight), torch.ones(3), backward=True)
-    assert analyze(Apply(lambda x: x @ weight), torch.ones(3), backward=True, real=True).total == 18
+        analyze(Net(), torch.ones(3), backward=True)
+    assert analyze(Net(), torch.ones(3), backward=True, real=True).total == 18
+    assert analyze(Apply(lambda x: x @ weight), torch.ones(3), backward=True).total == 18
     assert weight.grad is None
 
 

@@ -9,7 +9,7 @@ import torch
 from ssm_flops.capture import functions
 from ssm_flops.plugin.hosts import Host
 from ssm_flops.runtime import internals
-from ssm_flops.runtime.patches import Patches
+from ssm_flops.runtime.blocks import Block
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,6 @@ from ssm_flops.runtime.patches import Patches
     [
         (torch.nn.Module, internals.MODULE_CONVERTER),
         (sys.modules["importlib._bootstrap"], internals.IMPORT_ENTRY),
-        internals.VALUE_NAMER,
         internals.CHECKPOINT_DEVICE,
         (torch.utils.checkpoint, "_recomputation_hook"),
         (torch.autograd.Variable._execution_engine, "run_backward"),
@@ -31,6 +30,10 @@ from ssm_flops.runtime.patches import Patches
 )
 def test_name_exists(owner, name):
     assert hasattr(owner, name), f"{name} has moved: mend ssm_flops/runtime/internals.py"
+
+
+def test_no_private_name_is_missing():
+    assert internals.missing == []
 
 
 def test_schema():
@@ -48,7 +51,7 @@ def test_apply_reads_forward_from_the_class_and_backward_from_the_node():
             return 2 * x
 
     saved, x = Double.apply, torch.ones((), requires_grad=True)
-    with Patches() as patches:
+    with Block() as patches:
         functions.hook(patches, "forward", lambda function, forward: lambda *args: forward(*args) + 1)
         y = saved(x)
     y.backward()

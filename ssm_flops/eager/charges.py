@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ..core import Call, Options
 from ..kernels import Op, price
 from ..kernels.table import is_bookkeeping, traffic
 from ..report.ledger import Charge, charges
+from ..runtime.containers import tensors_in
 from ..shapes import meta_ops, specs
 from ..shapes.meta_ops import OpInfo
 
@@ -15,26 +17,28 @@ _MOST_REMEMBERED = 20_000
 _PADDED = "Nested tensors are counted as if padded to their longest member."
 
 
-class Priced(NamedTuple):
+class Charges(NamedTuple):
     forward: list[Charge]
     recompute: list[Charge]  # of an op that is itself a backward kernel
     assumptions: tuple[str, ...]
 
 
-_FREE = Priced([], [], ())
+_FREE = Charges([], [], ())
 
 
-class Prices:
+class RememberedCharges:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._remembered: dict[Any, Priced] = {}
+        self._remembered: dict[Hashable, Charges] = {}
 
-    def of_call(self, op: Op, call: Call) -> Priced:
+    def of_call(self, op: Op, call: Call) -> Charges:
         parts, assumptions = price(op, call, self._options)
         forward = [charge for charge in charges(parts, "forward", self._options, traffic(op, call)) if any(charge[2:])]
-        return Priced(forward, charges(parts, "recompute", self._options) if op.kernel.is_backward else [], assumptions)
+        return Charges(
+            forward, charges(parts, "recompute", self._options) if op.kernel.is_backward else [], assumptions
+        )
 
-    def of_op(self, func: Any, op: OpInfo, key: Any, args: Any, kwargs: Any, result: Any) -> Priced | None:
+    def of_op(self, func: Any, op: OpInfo, key: Hashable, args: Any, kwargs: Any, result: object) -> Charges | None:
         """None if no rule prices it."""
         if op.entry is None:
             is_free = op.is_pointwise and self._options.convention != "arithmetic"
@@ -44,7 +48,7 @@ class Prices:
             named = meta_ops.arguments(op, args, kwargs)
             found = self.of_call(op.entry, specs.call_of(op.entry, named, self._options, result))
             kernel = op.entry.kernel
-            if not kernel.free and any(tensor.is_nested for tensor in specs.tensors_in(named)):
+            if not kernel.free and any(tensor.is_nested for tensor in tensors_in(named)):
                 return found._replace(assumptions=(*found.assumptions, _PADDED))
             reads_masks = self._options.masked and (kernel.masks or kernel.blocks)
             reads_lengths = any(map(op.entry.call(named).has, kernel.reads))

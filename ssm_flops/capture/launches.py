@@ -1,0 +1,55 @@
+"""Catches the launches of Triton kernels."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..core.errors import StandInError, UnsupportedError
+from ..runtime import internals
+from ..runtime.patches import Patches
+from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
+from .watchers import local, watchers
+
+
+def launch(name: str, run: Callable[[], Any] | None) -> Any:
+    """A Triton kernel is started. ``run`` is None for a stand-in."""
+    if current_shape_mode():
+        if local.inside_kernel:
+            return None  # the kernel around it has a price, and its own code has made the outputs
+        raise UnsupportedError(f"the Triton kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
+    if run is None:
+        raise outside_block(name)
+    if not local.inside_kernel:
+        for listener in watchers():
+            listener.unknown_launch(name)
+        if local.trace and internals.tracing_state():
+            local.trace.kernel_launched(name)
+    return run()
+
+
+def outside_block(name: str) -> StandInError:
+    return StandInError(
+        f"{name} is a stand-in for GPU code and cannot compute anything. Code that was imported inside "
+        "ssm_flops.shape_only() runs only inside such a block."
+    )
+
+
+def watch_triton(patches: Patches) -> None:
+    """A real launch on meta tensors would write through null pointers, and no dispatch mode would see it."""
+    interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
+    if interface is None or hasattr(interface.__getitem__, "__wrapped__"):
+        return
+    original = interface.__getitem__
+
+    @functools.wraps(original)
+    def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
+        inner = kernel
+        while not hasattr(inner, "__name__") and hasattr(inner, "fn"):
+            inner = inner.fn
+        name = getattr(inner, "__name__", "triton")
+        return lambda *args, **kwargs: launch(name, lambda: original(kernel, grid)(*args, **kwargs))
+
+    patches.set(interface, "__getitem__", with_grid)

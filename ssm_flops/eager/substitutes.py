@@ -1,0 +1,52 @@
+"""The tensors that the stand-in of a model holds in place of the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ..runtime import internals
+from ..runtime.containers import tensors_in
+from ..shapes import specs, values
+from ..shapes.real_mode import RealMode
+from ..shapes.shape_mode import ShapeMode
+
+
+class Substitutes:
+    """Each is a leaf of its own, so that no gradient reaches the user's tensor."""
+
+    def __init__(self, mode: ShapeMode | RealMode, inputs: object, *, weights_learn: bool) -> None:
+        self._mode, self._weights_learn = mode, weights_learn
+        self._inputs = {id(tensor) for tensor in tensors_in(inputs)}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_input = id(tensor) in self._inputs
+        learns = tensor.requires_grad and (is_input or self._weights_learn)
+        if nn.parameter.is_lazy(tensor):
+            device = internals.META if isinstance(self._mode, ShapeMode) else tensor.device
+            kind: Callable[..., torch.Tensor] = type(tensor)
+            return kind(learns, device, tensor.dtype)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(self._data(tensor, is_example=True), learns)
+        is_example = is_input and tensor.is_floating_point() and not tensor.is_meta and not _is_mask(tensor)
+        data = self._data(tensor, is_example=is_example).requires_grad_(learns)
+        if isinstance(self._mode, ShapeMode):
+            self._mode.made.add(data)
+        return data
+
+    def _data(self, tensor: torch.Tensor, *, is_example: bool) -> torch.Tensor:
+        """On shapes, masks, lengths and ids keep their values. Weights and floating-point inputs are only examples."""
+        if is_example and isinstance(self._mode, ShapeMode) and not (tensor.is_meta and values.recipe_of(tensor)):
+            return torch.empty_like(tensor, device=internals.META)
+        return self._mode.copy(tensor)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Whether it holds zeros and one other value, as additive masks and padding masks do."""
+    if not tensor.numel() or tensor.is_nested or tensor.layout is not torch.strided:
+        return False
+    low, high = tensor.aminmax()
+    is_additive = bool(high == 0 and low <= specs.MASKED_OUT)
+    return is_additive or (tensor.dim() == 2 and bool(high == 1) and bool(((tensor == 0) | (tensor == 1)).all()))

@@ -1,0 +1,37 @@
+"""What the plugin asks of the jit trace that it is about to take, and what it learns from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ..capture.watchers import Job
+from ..core import Options
+from ..kernels import Op
+from ..runtime.internals import Keywords
+from ..shapes import specs
+
+
+@dataclass
+class Trace:
+    options: Options
+    forced: Mapping[str, Op]
+    claimed: frozenset[str]
+    jobs: list[Job] = field(default_factory=list)  # in the order of their nodes
+    launches: list[str] = field(default_factory=list)
+    masks: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)
+    with_lengths: dict[str, list[Job]] = field(default_factory=dict)  # ops priced by values, which a graph lacks
+
+    def function_called(self, job: Job) -> None:
+        self.jobs.append(job)
+
+    def kernel_launched(self, name: str) -> None:
+        self.launches.append(name)
+
+    def mask_used(self, mask: torch.Tensor) -> None:
+        self.masks.append((mask, specs.kept_by(mask)))
+
+    def priced_by_values(self, op: Op, arguments: Keywords) -> None:
+        self.with_lengths.setdefault(op.name, []).append(Job(op, specs.call_of(op, arguments, self.options)))

@@ -1,0 +1,41 @@
+"""Refuses to save tensors that have no data, before the file that they would replace is opened."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..capture.fallbacks import reroute
+from ..core.errors import StandInError
+from ..runtime.containers import tensors_anywhere_in
+from ..runtime.internals import Arguments, Keywords
+from ..runtime.patches import Patches
+from ..shapes.shape_mode import current_shape_mode
+
+
+def _refusal() -> StandInError:
+    return StandInError(
+        "tensors have no data inside shape_only() or a count, so saving them would lose it; save outside the block"
+    )
+
+
+def _save(original: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    if current_shape_mode() and any(tensor.is_meta for tensor in tensors_anywhere_in((args, kwargs))):
+        raise _refusal()
+    return original(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    reduce: Callable[[torch.Tensor, int], Any] = torch.Tensor.__reduce_ex__
+
+    def for_pickle(tensor: torch.Tensor, protocol: int) -> Any:
+        is_copy = sys._getframe(1).f_globals.get("__name__") in ("copy", "torch._tensor", __name__)
+        if tensor.is_meta and current_shape_mode() and not is_copy:
+            raise _refusal()
+        return reduce(tensor, protocol)
+
+    patches.set(torch.Tensor, "__reduce_ex__", for_pickle)
+    reroute(patches, torch.serialization.save, _save)
