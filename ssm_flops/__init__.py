@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .profiles.trace import AnalyzedTrace as AnalyzedTrace
     from .profiles.utilisation import mfu as mfu
     from .report import Report as Report
+    from .sources.counting import compare as compare
+    from .sources.counting import count as count
     from .standins.block import shape_only as shape_only
 
     HANDLERS: dict[str, Handler | None]
@@ -46,6 +48,7 @@ _EXPORTS = {
     "profiles.trace": "AnalyzedTrace",
     "profiles.utilisation": "mfu",
     "report": "Report",
+    "sources.counting": "compare count",
     "standins.block": "shape_only",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

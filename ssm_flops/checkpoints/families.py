@@ -53,7 +53,7 @@ class Model:
         tensors = {without_wrappers(key): stored for key, stored in checkpoint.tensors.items()}
         self.name, self.settings = name, checkpoint.settings
         self.family, self.prefix = _recognise(tensors)
-        self.axis = self.family.axis
+        self.takes = {self.family.axis}  # and whatever a walk asks for, which depends on the layers that it meets
         self.own = {
             self.family.rename(k[len(self.prefix) :]): v for k, v in tensors.items() if k.startswith(self.prefix)
         }
@@ -62,6 +62,7 @@ class Model:
     def count(self, request: Request) -> Report:
         model = Walk({key: stored.spec for key, stored in self.own.items()}, self.settings, request)
         self.family.walk(model)
+        self.takes |= model.asked
         ledger = model.ledger
         ledger.unsupported.update(key.partition(".")[0] for key in self.beside)
         ledger.unsupported.update(re.sub(r"(?<![^.])\d+(?=\.)", "*", key) for key in model.unused)

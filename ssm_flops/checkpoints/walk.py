@@ -25,6 +25,7 @@ class Walk:
         self.request, self.ledger = request, Ledger(request.options)
         self.input: dict[str, Any] = {"batch": request.batch}
         self.state_bytes = 0
+        self.asked: set[str] = set()
         self.unused = {key: None for key in weights if not is_buffer(key)}
         self._weights, self._settings = weights, settings
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
@@ -62,15 +63,12 @@ class Walk:
 
     def stated(self, *names: str) -> Any:
         """What a flag, or else a config, says."""
-        return next(
-            (
-                source[name]
-                for source in (self.request.hidden, self._settings)
-                for name in names
-                if source.get(name) is not None
-            ),
-            None,
-        )
+        self.asked.update(names)
+        for source in (self.request.hidden, self._settings):
+            for name in names:
+                if source.get(name) is not None:
+                    return source[name]
+        return None
 
     def count(self, names: str, default: int, assumption: str) -> int:
         """A positive number that shapes cannot show."""

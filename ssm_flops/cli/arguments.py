@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..core.conventions import CAUSALS, CONVENTIONS, SCANS
 from ..core.errors import InputError
 from ..report.formats import FORMATS
-from . import quantities
+from ..sources import quantities
+from ..sources.settings import LOGITS
 
-HIDDEN = ("stride", "groups", "chunk_size", "logits", "forward_type")
 _SOURCE = """a preset such as vmamba-tiny; a checkpoint file or folder; a transformers config.json, folder or hub name;
     an mmengine config.py; or file.py:factory or module:factory, with any arguments in brackets"""
 
@@ -19,6 +20,18 @@ _SOURCE = """a preset such as vmamba-tiny; a checkpoint file or folder; a transf
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _typed(read: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse shows the message of its own kind of error only."""
+
+    def convert(text: str) -> object:
+        try:
+            return read(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
 
 
 def _rules(parser: argparse.ArgumentParser, causal: str) -> None:
@@ -31,7 +44,7 @@ def _rules(parser: argparse.ArgumentParser, causal: str) -> None:
 
 
 def _counting(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch", type=quantities.positive, default=1, metavar="N")
+    parser.add_argument("--batch", type=_typed(quantities.positive), default=1, metavar="N")
     parser.add_argument(
         "--convention", choices=CONVENTIONS, default="fvcore", help="default: fvcore, as in vision papers"
     )
@@ -40,16 +53,18 @@ def _counting(parser: argparse.ArgumentParser) -> None:
     step.add_argument("--decode", action="store_true", help="count one more token after --seq-len, and the state held")
     _rules(parser, "dense")
     code = parser.add_argument_group("models that are built from code")
-    code.add_argument("--input-shape", type=quantities.shape, metavar="AxBxC", help="of one sample, for a factory")
+    code.add_argument(
+        "--input-shape", type=_typed(quantities.shape), metavar="AxBxC", help="of one sample, for a factory"
+    )
     code.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with a config")
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     code.add_argument("--cfg-options", metavar="KEY=VALUE", help="change an mmengine config", **many)
     code.add_argument("--import", dest="imports", metavar="MODULE", help="or file, that registers its types", **many)
     hidden = parser.add_argument_group("what a checkpoint's shapes cannot show")
-    hidden.add_argument("--stride", type=quantities.positive, metavar="N", help="between Vim's patches")
-    hidden.add_argument("--groups", type=quantities.positive, metavar="N", help="of B and C, in Mamba-2")
-    hidden.add_argument("--chunk-size", type=quantities.positive, metavar="N", help="of Mamba-2")
-    hidden.add_argument("--logits", choices=("all", "last", "none"), help="the tokens that the head is applied to")
+    hidden.add_argument("--stride", type=_typed(quantities.positive), metavar="N", help="between Vim's patches")
+    hidden.add_argument("--groups", type=_typed(quantities.positive), metavar="N", help="of B and C, in Mamba-2")
+    hidden.add_argument("--chunk-size", type=_typed(quantities.positive), metavar="N", help="of Mamba-2")
+    hidden.add_argument("--logits", choices=LOGITS, help="the tokens that the head is applied to")
     hidden.add_argument("--forward-type", metavar="NAME", help="VMamba's forward_type")
 
 
@@ -60,22 +75,22 @@ def parser() -> Parser:
 
     count = commands.add_parser("count", help="count one model")
     count.add_argument("source", help=_SOURCE)
-    count.add_argument("--size", type=quantities.size, metavar="HxW", help="of the image: 224 or 512x2048")
-    count.add_argument("--seq-len", type=quantities.length, metavar="N", help="tokens: 2048 or 8k")
+    count.add_argument("--size", type=_typed(quantities.size), metavar="HxW", help="of the image: 224 or 512x2048")
+    count.add_argument("--seq-len", type=_typed(quantities.length), metavar="N", help="tokens: 2048 or 8k")
     count.add_argument("--depth", type=int, default=3, metavar="N", help="levels of the module tree (default: 3)")
     count.add_argument("--config", metavar="FILE", help="the checkpoint's mmengine config, to count its head too")
     _counting(count)
 
     compare = commands.add_parser("compare", help="lay several models over several sizes or lengths")
     compare.add_argument("sources", nargs="+", metavar="source", help=_SOURCE)
-    compare.add_argument("--size", type=quantities.size, nargs="+", action="extend", metavar="HxW")
-    compare.add_argument("--seq-len", type=quantities.lengths, nargs="+", action="extend", metavar="N")
+    compare.add_argument("--size", type=_typed(quantities.size), nargs="+", action="extend", metavar="HxW")
+    compare.add_argument("--seq-len", nargs="+", action="extend", metavar="N")
     compare.add_argument("--plot", metavar="FILE", help="draw the scaling curves, as .png, .pdf or .svg")
     _counting(compare)
 
     profile = commands.add_parser("profile", help="MFU and HFU from a torch.profiler trace")
     profile.add_argument("trace", help="a Chrome trace, plain or gzipped, or a folder with one for each rank")
-    profile.add_argument("--peak", type=quantities.teraflops, metavar="TFLOPS", help="of one device, dense")
+    profile.add_argument("--peak", type=_typed(quantities.teraflops), metavar="TFLOPS", help="of one device, dense")
     profile.add_argument("--plot", metavar="FILE", help="draw the roofline, as .png, .pdf or .svg")
     _rules(profile, "masked")
 

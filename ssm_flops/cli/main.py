@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..checkpoints.presets import PRESETS
-from ..core import Options, Request
-from ..core.errors import InputError, SsmFlopsError, UnsupportedError
-from ..report import Report
+from ..core.errors import SsmFlopsError, UnsupportedError
 from ..report.formats import printable
-from ..report.layout import comparison_document, notes
-from ..report.report import SCHEMA
-from ..sources.opening import Source, open_source
+from ..report.layout import notes
+from ..sources.counting import compare, count
+from ..sources.settings import Settings
 from . import arguments
-from .messages import about, warn_beside_csv, with_progress
-
-_FLAGS = {"size": "--size", "seq_len": "--seq-len"}
+from .messages import warn_beside_csv, with_progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,58 +38,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _counted(source: Source, flags: Namespace, size: tuple[int, int] | None, seq_len: int | None) -> Report:
-    if 0 in (*(size or ()), seq_len):
-        raise InputError("the size or length is 0; it must be at least 1")
-    if flags.decode and (size or source.axis == "size"):
-        raise InputError("--decode applies only to language models")
-    hidden = {name: getattr(flags, name) for name in arguments.HIDDEN if getattr(flags, name) is not None}
-    options = Options(flags.convention, flags.scan, flags.causal)
-    report = source.count(Request(options, size, seq_len, flags.batch, flags.backward, flags.decode, hidden))
-    return report.require_complete() if flags.strict else report
-
-
-def _check_axes(sources: Sequence[Source], flags: Namespace) -> None:
-    for axis, flag in _FLAGS.items():
-        if getattr(flags, axis) is not None and not any(source.axis in (axis, "") for source in sources):
-            raise InputError(f"{flag} does not apply to this model; use {_FLAGS[sources[0].axis]}")
+def _options(flags: Namespace) -> dict[str, Any]:
+    return {field.name: getattr(flags, field.name) for field in dataclasses.fields(Settings) if field.name in flags}
 
 
 def _count(flags: Namespace) -> str:
-    with about(flags.source):
-        source = open_source(flags.source, flags)
-        _check_axes([source], flags)
-        report = _counted(source, flags, flags.size, flags.seq_len)
+    report = count(flags.source, **_options(flags))
     warn_beside_csv(notes([report]), flags.format)
     return report.render(flags.format, flags.depth)
 
 
 def _compare(flags: Namespace) -> str:
-    sources = {}
-    for text in flags.sources:
-        with about(text):
-            sources[text] = open_source(text, flags)
-    with about(flags.sources[0]):
-        _check_axes(list(sources.values()), flags)
-    sizes = [(size, None) for size in flags.size or ()]
-    lengths = [(None, length) for group in flags.seq_len or () for length in group]
-    jobs = [
-        (text, point)
-        for text, source in sources.items()
-        for point in [*sizes * (source.axis != "seq_len"), *lengths * (source.axis != "size")] or [(None, None)]
-    ]
-    reports = []
-    for text, point in with_progress(jobs):
-        with about(text):
-            reports.append(dataclasses.replace(_counted(sources[text], flags, *point), name=text))
+    table = compare(flags.sources, progress=with_progress, **_options(flags))
     if flags.plot:
-        from ..report.plots import plot_scaling
-
-        plot_scaling(reports, flags.plot)
-    if flags.format == "json":
-        return json.dumps({"schema": SCHEMA, "reports": [report.to_dict() for report in reports]})
-    warn_beside_csv(notes(reports), flags.format)
-    return comparison_document(reports, flags.format).render(flags.format)
+        table.plot(flags.plot)
+    warn_beside_csv(notes(table.reports), flags.format)
+    return table.render(flags.format)
 
 
 def _profile(flags: Namespace) -> str:

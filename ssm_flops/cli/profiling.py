@@ -6,13 +6,13 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from ..core.errors import InputError
+from ..core.errors import InputError, about
 from ..profiles.chrome import trace_files
 from ..profiles.roofline import plot_roofline
 from ..profiles.summary import document, job, summary
 from ..profiles.trace import AnalyzedTrace
-from ..report.report import require_nothing_in
-from .messages import about, warn_beside_csv, with_progress
+from ..report.counts import require_nothing_in
+from .messages import warn_beside_csv, with_progress
 
 
 def profile(flags: Namespace) -> str:

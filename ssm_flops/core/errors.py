@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
@@ -56,3 +57,14 @@ def import_extra(module: str) -> ModuleType:
         if error.name != package:
             raise
         raise MissingExtraError(f"this needs {package}, which is not installed: pip install {package}") from error
+
+
+@contextlib.contextmanager
+def about(source: str) -> Iterator[None]:
+    """Makes the errors raised inside name the source or file."""
+    try:
+        yield
+    except SsmFlopsError as error:
+        raise type(error)(f"{source}: {error}") from error.__cause__ or error
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror or error}") from error

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE
+from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE, Phase
 from ..runtime import internals
 from ..runtime.internals import Node
 from .scopes import Scope
@@ -31,7 +31,7 @@ class Phases:
         self.thread = Thread()
         self._key = object()  # of our scopes in the metadata of nodes
 
-    def now(self) -> tuple[int, Scope]:
+    def now(self) -> tuple[Phase, Scope]:
         thread = self.thread
         node = internals.current_node()
         if node is None:

@@ -93,6 +93,7 @@ def entry(name: str, ops: Sequence[tuple[str, str]], **fields: Any) -> Callable[
 def remove(name: str) -> None:
     """Take a kernel out of the table."""
     kernel = KERNELS.pop(name)
+    _BY_USERS.pop(name, None)
     for op in list(OPS):
         OPS[op] = [spelling for spelling in OPS[op] if spelling.kernel is not kernel]
         if not OPS[op]:
@@ -128,7 +129,35 @@ def register_kernel(
     for op in ops:
         if op in OPS and any(not known.package for known in OPS[op]):
             raise InputError(f"{op} is already priced by the kernel {OPS[op][0].kernel.name!r}")
-    return entry(name, [(" ".join(ops), " ".join(args))], outputs=outputs)
+
+    def add(rule: R) -> R:
+        entry(name, [(" ".join(ops), " ".join(args))], outputs=outputs)(rule)
+        _BY_USERS[name] = Registration(name, list(ops), list(args), outputs, rule)
+        return rule
+
+    return add
+
+
+class Registration(NamedTuple):
+    name: str
+    ops: list[str]
+    args: list[str]
+    outputs: Callable[[Call], Any] | None
+    rule: Rule
+
+
+_BY_USERS: dict[str, Registration] = {}
+
+
+def registered() -> list[Registration]:
+    """What ``register_kernel`` has added, for ``register_all`` in another process."""
+    return list(_BY_USERS.values())
+
+
+def register_all(registrations: Iterable[Registration]) -> None:
+    for name, ops, args, outputs, rule in registrations:
+        if name not in KERNELS:  # importing the rule's module may have done it
+            register_kernel(name, ops=ops, args=args, outputs=outputs)(rule)
 
 
 def alias(op: str, kernel: str) -> Op:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ..report.counts import tallied
+from ..report.report import SCHEMA
 from ..report.formats import Document, Table, scaled, share
-from ..report.report import SCHEMA, tallied
 from .peaks import find_device
 from .trace import AnalyzedTrace, Operator, utilisation
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from .counts import Counts, Row, tallied
 from .formats import INDENT, Document, Table, scaled, share
-from .report import Report, Row, tallied
 
 _MEANINGS = {
     "fvcore": "a multiply-add counts 1",
@@ -17,7 +17,7 @@ _MEANINGS = {
 }
 
 
-def convention_sentence(report: Report) -> str:
+def convention_sentence(report: Counts) -> str:
     per_cell = "9" if report.scan == "parallel" else "3.5" if report.convention == "fvcore" else "7"
     masked = ", attention only the pairs that its mask keeps" if report.causal == "masked" else ""
     return (
@@ -45,7 +45,7 @@ class _Line(NamedTuple):
 
 
 class _Tree:
-    def __init__(self, report: Report, *, fold: bool) -> None:
+    def __init__(self, report: Counts, *, fold: bool) -> None:
         self.report, self.fold = report, fold
         self.children: dict[str, list[str]] = defaultdict(list)
         for module in filter(None, report.by_module):
@@ -89,7 +89,7 @@ def _intensity(flops: int, nbytes: int) -> list[str]:
     return [scaled(nbytes, "B"), f"{flops / nbytes:.2f}" if nbytes else "-"]
 
 
-def report_document(report: Report, depth: int, format: str) -> Document:
+def report_document(report: Counts, depth: int, format: str) -> Document:
     if format == "csv":
         whole = _Line("", "", report.total, report.backward, report.params, report.bytes)
         rows = [
@@ -128,7 +128,7 @@ def report_document(report: Report, depth: int, format: str) -> Document:
     return Document(_headline(report), [table for table in tables if table.rows], notes([report]))
 
 
-def _headline(report: Report) -> list[str]:
+def _headline(report: Counts) -> list[str]:
     label = input_label(report.input)
     lines = [
         f"{report.name} at {label}" if label else report.name,
@@ -143,7 +143,7 @@ def _headline(report: Report) -> list[str]:
     return [*lines, convention_sentence(report)]
 
 
-def notes(reports: Sequence[Report]) -> dict[str, list[str]]:
+def notes(reports: Sequence[Counts]) -> dict[str, list[str]]:
     """Each sentence once, with the models that it holds for unless that is all of them."""
     sections: dict[str, dict[str, dict[str, None]]] = {"Assumptions": {}, "Not counted": {}}
     for report in reports:
@@ -158,7 +158,7 @@ def notes(reports: Sequence[Report]) -> dict[str, list[str]]:
     }
 
 
-def comparison_document(reports: Sequence[Report], format: str) -> Document:
+def comparison_document(reports: Sequence[Counts], format: str) -> Document:
     if format == "csv":
         header = ("model", "input", "total", "params", "convention", "state_bytes", "not_counted")
         rows: list[Sequence[object]] = [
@@ -169,12 +169,12 @@ def comparison_document(reports: Sequence[Report], format: str) -> Document:
             for r in reports
         ]
         return Document([], [Table(header, rows)])
-    models: dict[str, dict[str, Report]] = defaultdict(dict)
+    models: dict[str, dict[str, Counts]] = defaultdict(dict)
     for report in reports:
         models[report.name][input_label(report.input)] = report
     labels = list(dict.fromkeys(input_label(report.input) for report in reports))
 
-    def cell(report: Report | None) -> str:
+    def cell(report: Counts | None) -> str:
         if report is None:
             return "-"
         held = "" if report.state_bytes is None else f" / {scaled(report.state_bytes, 'B')}"

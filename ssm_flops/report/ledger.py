@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 from ..core import Options, Part
-from .report import Report, Row, rolled_up
+from .counts import Row, rolled_up
+from .report import Report
 
-FORWARD, BACKWARD, RECOMPUTE, _BYTES = range(4)
+
+class Phase(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    RECOMPUTE = 2
+
+
+FORWARD, BACKWARD, RECOMPUTE = Phase
+_BYTES = len(Phase)  # the column of a row after those of the phases
 
 Charge = tuple[str, str, int, int]  # operator, kind, FLOPs, bytes
 
@@ -31,14 +41,15 @@ class Ledger:
         self._assumptions: dict[str, None] = {}
         self._rows: dict[tuple[str, str, str], list[int]] = {}
 
-    def book(self, module: str, phase: int, amounts: Iterable[Charge]) -> None:
+    def book(self, module: str, phase: Phase, amounts: Iterable[Charge]) -> None:
         for operator, kind, flops, nbytes in amounts:
             if flops or nbytes:
                 row = self._rows.get((module, operator, kind))
                 if row is None:
                     row = self._rows[module, operator, kind] = [0, 0, 0, 0]
                 row[phase] += flops
-                row[_BYTES] += 0 if phase == RECOMPUTE else nbytes
+                if phase != RECOMPUTE:
+                    row[_BYTES] += nbytes
 
     def book_backward(self, module: str, parts: Sequence[Part], nbytes: int) -> None:
         """It reads what the forward pass read and wrote, and writes gradients of the same size."""

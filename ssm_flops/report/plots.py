@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.errors import InputError, import_extra
+from .counts import Counts
 from .formats import printable
 from .layout import convention_sentence
-from .report import Report
 
 
 def new_figure(panels: int) -> tuple[Any, list[Any]]:
@@ -38,7 +38,7 @@ def save(figure: Any, path: str) -> None:
         raise InputError(f"{path}: cannot write the plot: {error}") from error
 
 
-def plot_scaling(reports: Sequence[Report], path: str) -> None:
+def plot_scaling(reports: Sequence[Counts], path: str) -> None:
     axes_of = {
         "size": "Image side (pixels)",
         "seq_len": "Tokens already seen" if reports[0].input.get("decode") else "Tokens",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +15,10 @@ from typing import Any
 import torch
 
 from ..checkpoints.families import without_wrappers
-from ..checkpoints.files import Checkpoint
+from ..checkpoints.files import Checkpoint, read_checkpoint
 from ..checkpoints.walk import is_buffer
 from ..core import Request
-from ..core.errors import InputError, import_extra
+from ..core.errors import InputError, about, import_extra
 from ..eager.scopes import Driver
 from ..report import Report
 from ..runtime.blocks import Block
@@ -25,14 +26,15 @@ from .factories import load_file
 from .handlers import rules_from
 from .live import LiveModel, Sample, users_code
 from .openmmlab import infer, is_detector
+from .process import forget_namesakes
+from .settings import Settings
 
 
 class Configured(LiveModel):
-    axis = "size"
-
-    def __init__(self, name: str, built: Any, config: Any) -> None:
+    def __init__(self, built: Any, config: Any) -> None:
         self._noticed: list[str] = []
-        super().__init__(name, Driver(built, functools.partial(infer, assume=self._noticed.append)))
+        driver = Driver(built, functools.partial(infer, assume=self._noticed.append))
+        super().__init__(driver, ("size", "config", "cfg_options", "imports"))
         self.built, self._config, self.rules = built, config, rules_from(config.get("flop_handlers"))
 
     def sample(self, request: Request) -> Sample:
@@ -80,7 +82,7 @@ class Configured(LiveModel):
             elif state.get(key, shape) != shape:
                 faults.append(f"{key} is {tuple(shape)} in the checkpoint and {tuple(state[key])} by the config")
         if faults:
-            more = f", and {len(faults) - 1} more" * (len(faults) > 1)
+            more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
             raise InputError(f"the checkpoint and the config disagree: {faults[0]}{more}")
 
 
@@ -104,20 +106,32 @@ def _idle_heads(model: torch.nn.Module, report: Report, prefix: str = "") -> Ite
             yield prefix + name
 
 
-def open_mmengine_config(name: str, file: Path, flags: Namespace) -> Configured:
+def open_with_checkpoint(path: Path, settings: Settings) -> Configured:
+    checkpoint, file = read_checkpoint(path), os.fspath(settings.config or "")
+    with about(file):
+        source = open_mmengine_config(Path(file).expanduser(), settings)
+    source.check_against(checkpoint)
+    return source
+
+
+def open_mmengine_config(file: Path, settings: Settings) -> Configured:
     if not file.is_file():
         raise InputError(f"the config {file} does not exist")
     mmengine, folders = import_extra("mmengine"), [Path.cwd(), file.absolute().parent]
+    forget_namesakes(folders)
     with users_code(folders), Block() as patches:
         patches.set(torch.hub, "download_url_to_file", _refuse_download)
         config = mmengine.Config.fromfile(str(file), import_custom_modules=False)
-        config.merge_from_dict(_options(mmengine, flags.cfg_options))
+        config.merge_from_dict(_options(mmengine, settings.cfg_options))
         if not isinstance(config.get("model"), Mapping):
             raise InputError("it has no `model`, so it is not an mmengine config; for a factory, write file.py:name")
         custom = config.get("custom_imports") or {}
         mmengine.utils.import_modules_from_strings(custom.get("imports"), custom.get("allow_failed_imports", False))
-        for module in flags.imports:
-            load_file(Path(module).absolute()) if module.endswith(".py") else importlib.import_module(module)
+        for module in settings.imports:
+            if module.endswith(".py"):
+                load_file(Path(module).absolute())
+            else:
+                importlib.import_module(module)
         model = config.model
         _make_standalone(model)
         if "data_preprocessor" in config:  # as the Runner does
@@ -133,12 +147,14 @@ def open_mmengine_config(name: str, file: Path, flags: Namespace) -> Configured:
             if missing is None:
                 raise
             raise _unregistered(missing[1].strip("'\""), file) from error
-        source = Configured(name, built, config)
+        source = Configured(built, config)
     source.folders = folders
     return source
 
 
-def _options(mmengine: Any, pairs: Sequence[str]) -> dict[str, Any]:
+def _options(mmengine: Any, pairs: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(pairs, Mapping):
+        return dict(pairs)
     for pair in pairs:
         if "=" not in pair:
             raise InputError(f"--cfg-options takes key=value, but has {pair!r}")
@@ -164,8 +180,9 @@ def _make_standalone(settings: Any) -> None:
                 settings[key] = False if settings[key] is True else None
         if settings.get("type") == "MMSyncBN":
             settings["type"] = "BN"
-    if isinstance(settings, (dict, list, tuple)):
-        for item in settings.values() if isinstance(settings, dict) else settings:
+        _make_standalone(list(settings.values()))
+    elif isinstance(settings, (list, tuple)):
+        for item in settings:
             _make_standalone(item)
 
 

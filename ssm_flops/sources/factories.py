@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,15 +19,24 @@ from torch import nn
 from ..core import Request
 from ..core.errors import InputError
 from ..eager.analysis import first_layer
+from ..eager.substitutes import Substitutes
+from ..report import Report
+from ..runtime.blocks import Block
+from ..shapes.shape_mode import ShapeMode
+from ..standins import imports
+from ..standins.block import shape_only
+from ..standins.models import StandIns
 from .decoding import next_token
 from .live import LiveModel, Sample, users_code
+from .process import forget_namesakes
+from .settings import Settings
 
 
 class Built(LiveModel):
     """Its input is told from its first layer, unless the factory or --input-shape gives it."""
 
-    def __init__(self, name: str, model: nn.Module, inputs: Any = None, shape: Sequence[int] | None = None) -> None:
-        super().__init__(name, model)
+    def __init__(self, model: nn.Module, inputs: object = None, shape: Sequence[int] | None = None) -> None:
+        super().__init__(model, ("size", "seq_len", "input_shape") if inputs is None else ("size", "seq_len"))
         self._inputs, self._shape, self._first = inputs, shape, first_layer(model)
 
     def sample(self, request: Request) -> Sample:
@@ -59,12 +69,35 @@ class Built(LiveModel):
         return torch.empty(request.batch, *shape, dtype=self._first.weight.dtype if self._first else None)
 
 
-def open_factory(text: str, where: str, call: str, shape: Sequence[int] | None) -> Built:
+class UsersModule(Built):
+    """A module that the caller holds. Its mode is set, and its cache filled, on a stand-in."""
+
+    def __init__(self, model: nn.Module, shape: Sequence[int] | None) -> None:
+        super().__init__(model, None, shape)
+        self._original = model
+
+    def count(self, request: Request) -> Report:
+        with Block() as patches:
+            imports.keep_fallbacks(patches)
+            substitutes = Substitutes(ShapeMode(), (), weights_learn=True)
+            self.model = StandIns(patches, substitutes, copies_arrays=False).of(self._original)
+            return super().count(request)
+
+    def running(self) -> AbstractContextManager[object]:
+        return shape_only()
+
+
+def open_module(model: nn.Module, settings: Settings) -> Built:
+    return UsersModule(model, settings.input_shape)
+
+
+def open_factory(where: str, call: str, settings: Settings) -> Built:
     name, args, kwargs = _parsed(call)
     file = Path(where).expanduser().absolute() if where.endswith(".py") else None
     if file and not file.is_file():
         raise InputError("no such file")
     folders = [*([file.parent, _package_root(file)] if file else []), Path.cwd()]
+    forget_namesakes(folders)
     with users_code(folders):
         module = load_file(file) if file else importlib.import_module(where)
         factory: Any = functools.reduce(getattr, name.split("."), module)
@@ -72,7 +105,7 @@ def open_factory(text: str, where: str, call: str, shape: Sequence[int] | None) 
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must return a torch.nn.Module or (module, inputs), but gave {type(model).__name__}")
-    built = Built(text, model, inputs, shape)
+    built = Built(model, inputs, settings.input_shape)
     built.folders = folders
     return built
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,20 @@ from ..core.errors import InputError, import_extra
 from .decoding import next_token
 from .factories import Built
 from .live import LiveModel, Sample, users_code
+from .settings import Settings
 
 
 class Transformer(LiveModel):
-    def __init__(self, name: str, model: Any) -> None:
-        super().__init__(name, model)
-        self._config, self._takes = model.config, inspect.signature(model.forward).parameters
+    def __init__(self, model: Any, takes: Iterable[str]) -> None:
+        super().__init__(model, takes)
+        self._config, self._parameters = model.config, inspect.signature(model.forward).parameters
         axes = {"input_ids": "seq_len", "pixel_values": "size"}
         if model.main_input_name not in axes:
             raise InputError(f"its input is {model.main_input_name}; write a factory that returns (model, inputs)")
-        self.axis = axes[model.main_input_name]
+        self.takes.add(axes[model.main_input_name])
 
     def sample(self, request: Request) -> Sample:
-        return self._image(request, self._config) if self.axis == "size" else self._tokens(request)
+        return self._image(request, self._config) if "size" in self.takes else self._tokens(request)
 
     def _image(self, request: Request, config: Any) -> Sample:
         side = getattr(config, "image_size", 224)
@@ -37,7 +39,7 @@ class Transformer(LiveModel):
         inputs: dict[str, Any] = {
             "pixel_values": torch.empty(request.batch, *frames, getattr(config, "num_channels", 3), *size)
         }
-        if size != own and "interpolate_pos_encoding" in self._takes:
+        if size != own and "interpolate_pos_encoding" in self._parameters:
             inputs["interpolate_pos_encoding"] = True
         return Sample(inputs, {"size": list(size)})
 
@@ -46,52 +48,84 @@ class Transformer(LiveModel):
         longest = max(getattr(text, "max_position_embeddings", None) or 0, 0)
         length = request.seq_len or min(2048, longest or 2048)
         tokens = torch.ones(request.batch, length, dtype=torch.long)
-        inputs: dict[str, Any] = {"input_ids": tokens, **({"use_cache": False} if "use_cache" in self._takes else {})}
+        inputs: dict[str, Any] = {"input_ids": tokens}
+        if "use_cache" in self._parameters:
+            inputs["use_cache"] = False
         assumptions = []
         if longest and length > longest:
             assumptions.append(f"The model is counted past the {longest:,} positions of its config.")
-        if "pixel_values" in self._takes and "return_loss" in self._takes:  # a dual encoder, such as CLIP
+        if "pixel_values" in self._parameters and "return_loss" in self._parameters:  # a dual encoder, such as CLIP
             inputs.update(self._image(request, self._config.vision_config).inputs)
             assumptions.append("Each text comes with one image, of the config's size.")
-        elif "pixel_values" in self._takes:
+        elif "pixel_values" in self._parameters:
             assumptions.append("The input is text only; the vision tower does not run.")
         if request.decode:
             return next_token(self.model, tokens)._replace(assumptions=assumptions)
-        if "decoder_input_ids" in self._takes:
+        if "decoder_input_ids" in self._parameters:
             inputs["decoder_input_ids"] = tokens
             assumptions.append("The decoder gets as many tokens as the encoder.")
+        self.takes.add("logits")
         logits = request.hidden.get("logits", "all")
         if logits != "all":
-            if logits == "none" or "logits_to_keep" not in self._takes:
+            if logits == "none" or "logits_to_keep" not in self._parameters:
                 raise InputError(f"--logits {logits} does not apply to this model")
             inputs["logits_to_keep"] = 1
         return Sample(inputs, {"seq_len": length}, assumptions)
 
 
-def open_config(name: str, file: Path | None, trust_remote_code: bool) -> LiveModel:
-    """``file`` is None for a hub name."""
-    origin = str(file.parent) if file else name.removeprefix("hf:")
-    settings = read_json(file or _download_config(origin))
-    if "model_type" not in settings and {"d_model", "n_layer"} <= settings.keys():
-        with users_code():
-            models = importlib.import_module("mamba_ssm.models.mixer_seq_simple")
-            return Built(name, models.MambaLMHeadModel(models.MambaConfig(**settings)))
-    transformers, kind = import_extra("transformers"), settings.get("model_type")
+def open_config(file: Path, origin: str, settings: Settings) -> LiveModel:
+    """``origin`` is the folder or the hub name that the config's own code would come from."""
+    stored = read_json(file)
+    if "model_type" not in stored and {"d_model", "n_layer"} <= stored.keys():
+        return _mamba_ssm_model(stored, settings)
+    transformers, kind = import_extra("transformers"), stored.get("model_type")
     if not isinstance(kind, str):
         raise InputError("not a transformers config: it has no model_type")
-    remote = settings.get("auto_map")
-    if kind not in transformers.CONFIG_MAPPING and not (remote and trust_remote_code):
+    remote = stored.get("auto_map")
+    if kind not in transformers.CONFIG_MAPPING and not (remote and settings.trust_remote_code):
         advice = "its code comes with it; to run that, pass --trust-remote-code" if remote else "try a newer release"
         raise InputError(f"transformers {transformers.__version__} does not know the model type {kind!r}: {advice}")
     with users_code():
-        if remote and trust_remote_code:
+        _forget_overrides(transformers, kind)
+        if remote and settings.trust_remote_code:
             load = importlib.import_module("transformers.dynamic_module_utils").get_class_from_dynamic_module
             own = load(remote["AutoConfig"], origin) if "AutoConfig" in remote else transformers.CONFIG_MAPPING[kind]
-            config = own.from_dict(_floats(settings))
+            config = own.from_dict(_floats(stored))
             config.name_or_path = origin
+            takes = ["trust_remote_code", *_set_chunk_size(config, settings)]
             auto = next((auto for auto in remote if auto.startswith("AutoModelFor")), "AutoModel")
-            return Transformer(name, getattr(transformers, auto).from_config(config, trust_remote_code=True))
-        return Transformer(name, _build(transformers, transformers.CONFIG_MAPPING[kind].from_dict(_floats(settings))))
+            return Transformer(getattr(transformers, auto).from_config(config, trust_remote_code=True), takes)
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_floats(stored))
+        takes = _set_chunk_size(config, settings)
+        return Transformer(_build(transformers, config), takes)
+
+
+def _mamba_ssm_model(stored: dict[str, Any], settings: Settings) -> LiveModel:
+    mixer = stored.get("ssm_cfg") or {}
+    is_chunked = isinstance(mixer, dict) and mixer.get("layer") == "Mamba2"
+    if is_chunked and settings.chunk_size:
+        mixer["chunk_size"] = settings.chunk_size
+    with users_code():
+        models = importlib.import_module("mamba_ssm.models.mixer_seq_simple")
+        source = Built(models.MambaLMHeadModel(models.MambaConfig(**stored)))
+    source.takes = {"seq_len", "chunk_size"} if is_chunked else {"seq_len"}
+    return source
+
+
+def _forget_overrides(transformers: Any, kind: str) -> None:
+    """The caller may have imported a package, such as fla, that registers its own class for a type of transformers."""
+    auto = importlib.import_module("transformers.models.auto.configuration_auto")
+    if kind in auto.CONFIG_MAPPING_NAMES:
+        getattr(transformers.CONFIG_MAPPING, "_extra_content", {}).pop(kind, None)
+
+
+def _set_chunk_size(config: Any, settings: Settings) -> list[str]:
+    """Returns the option's name if the config has such a size."""
+    text = getattr(config, "text_config", None) or config
+    names = [name for name in ("chunk_size", "mamba_chunk_size") if hasattr(text, name)]
+    if names and settings.chunk_size:
+        setattr(text, names[0], settings.chunk_size)
+    return ["chunk_size"] if names else []
 
 
 def _floats(value: Any) -> Any:
@@ -114,12 +148,3 @@ def _build(transformers: Any, config: Any) -> Any:
     return (transformers.AutoModelForCausalLM if is_causal and not is_encoder else transformers.AutoModel).from_config(
         config
     )
-
-
-def _download_config(repository: str) -> Path:
-    import_extra("transformers")
-    try:
-        return Path(importlib.import_module("huggingface_hub").hf_hub_download(repository, "config.json"))
-    except Exception as error:  # its errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"no such file, and the hub gave no config.json for that name: {cause}") from error

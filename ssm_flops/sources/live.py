@@ -6,8 +6,8 @@ import dataclasses
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,25 +61,26 @@ def _cause(error: BaseException) -> str:
 
 
 class LiveModel:
-    axis = ""
     folders: Sequence[Path] = ()  # where its own imports are looked for
     rules: Rules | None = None
 
-    def __init__(self, name: str, model: nn.Module) -> None:
-        self.name, self.model = name, model
+    def __init__(self, model: nn.Module, takes: Iterable[str]) -> None:
+        self.model, self.takes = model, set(takes)
 
     def sample(self, request: Request) -> Sample:
         raise NotImplementedError
 
+    def running(self) -> AbstractContextManager[object]:
+        return users_code(self.folders)
+
     def count(self, request: Request) -> Report:
         options = dataclasses.asdict(request.options)
-        with users_code(self.folders):
+        with self.running():
             self.model.train(request.backward)
             sample = self.sample(request)
             report = analyze(self.model, sample.inputs, **options, backward=request.backward, extra_rules=self.rules)
         return dataclasses.replace(
             report,
-            name=self.name,
             input={"batch": request.batch, **sample.described} if sample.described else report.input,
             assumptions=[*sample.assumptions, *report.assumptions],
             state_bytes=sample.state_bytes,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from argparse import ArgumentTypeError
 from fractions import Fraction
+
+from ..core.errors import InputError
 
 _LARGEST = 2**40
 
@@ -12,7 +13,7 @@ _LARGEST = 2**40
 def size(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"[(\[]?\s*(\d{1,12})(?:\s*[xX×,* ]\s*(\d{1,12}))?\s*(?:px)?\s*[)\]]?", text.strip())
     if not found or re.fullmatch(r"0\d+", found[2] or ""):
-        raise ArgumentTypeError(f"cannot read the size {text!r}; write it as 224, or as height x width: 512x2048")
+        raise InputError(f"cannot read the size {text!r}; write it as 224, or as height x width: 512x2048")
     return int(found[1]), int(found[2] or found[1])
 
 
@@ -26,7 +27,7 @@ def length(text: str) -> int:
         tokens = Fraction(re.sub("[,_]", "", found[1])) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]
         if tokens.denominator == 1 and tokens <= _LARGEST:
             return int(tokens)
-    raise ArgumentTypeError(f"cannot read the length {text!r}; write it as 2048, 8k or 1M")
+    raise InputError(f"cannot read the length {text!r}; write it as 2048, 8k or 1M")
 
 
 def lengths(text: str) -> list[int]:
@@ -41,12 +42,12 @@ def shape(text: str) -> list[int]:
 
 def positive(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,12}", text) or int(text) < 1:
-        raise ArgumentTypeError(f"expected a positive whole number, but got {text!r}")
+        raise InputError(f"expected a positive whole number, but got {text!r}")
     return int(text)
 
 
 def teraflops(text: str) -> float:
     found = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d{1,2})?)\s*(?:t|tflops?(?:/s)?)?", text.strip().lower())
     if not found or not 0 < float(found[1]) < 1e6:
-        raise ArgumentTypeError(f"cannot read the peak {text!r}; write it in TFLOP/s, as 989 or 19.5")
+        raise InputError(f"cannot read the peak {text!r}; write it in TFLOP/s, as 989 or 19.5")
     return float(found[1])

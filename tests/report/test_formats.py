@@ -6,7 +6,7 @@ import pytest
 
 from ssm_flops import Report
 from ssm_flops.core.errors import InputError
-from ssm_flops.report.report import Row
+from ssm_flops.report.counts import Row
 
 NAME = "=1+[red]a_b|<i>\x1b[2J\\input{x}%"
 

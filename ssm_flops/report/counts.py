@@ -1,0 +1,141 @@
+"""The figures of a count, without the ways to show or store them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..core.conventions import KINDS
+from ..core.errors import UnsupportedError
+
+
+class Row(NamedTuple):
+    """What one operator costs in one module, without that module's children."""
+
+    module: str
+    operator: str
+    kind: str
+    forward: int
+    backward: int
+    recompute: int
+    bytes: int
+
+    @property
+    def total(self) -> int:
+        return self.forward + self.backward
+
+
+def rolled_up(own: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Adds each module's amount to its ancestors. Parents come before their children; the root is ``""``."""
+    totals = {"": 0}
+    for module, amount in own:
+        totals[""] += amount
+        end = -1
+        while module and end < len(module):
+            end = f"{module}.".find(".", end + 1)
+            totals[module[:end]] = totals.get(module[:end], 0) + amount
+    return totals
+
+
+@dataclass(frozen=True, repr=False)
+class Counts:
+    name: str
+    convention: str
+    scan: str
+    causal: str
+    input: Mapping[str, Any]
+    rows: tuple[Row, ...]
+    params_by_module: Mapping[str, int]
+    unsupported: dict[str, int] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    state_bytes: int | None = None  # held between tokens, when decoding
+
+    @property
+    def unit(self) -> str:
+        """What the counts are in: multiply-adds or FLOPs."""
+        return "multiply-adds" if self.convention == "fvcore" else "FLOPs"
+
+    @property
+    def total(self) -> int:
+        """Forward and backward work together."""
+        return self.forward + self.backward
+
+    @cached_property
+    def forward(self) -> int:
+        """The work of the forward pass."""
+        return sum(row.forward for row in self.rows)
+
+    @cached_property
+    def backward(self) -> int:
+        """The work of the backward pass, without what it recomputes."""
+        return sum(row.backward for row in self.rows)
+
+    @cached_property
+    def recompute(self) -> int:
+        """Work that the backward pass does again. It is not in ``total``."""
+        return sum(row.recompute for row in self.rows)
+
+    @cached_property
+    def bytes(self) -> int:
+        """A lower bound on memory traffic: each op reads its inputs and writes its outputs once."""
+        return sum(row.bytes for row in self.rows)
+
+    @property
+    def params(self) -> int:
+        """The number of parameters, with tied weights once."""
+        return self.params_by_module.get("", 0)
+
+    @cached_property
+    def by_module(self) -> dict[str, int]:
+        """The total of each module, its children included. The model itself is ``""``."""
+        return self._by_module(lambda row: row.total)
+
+    @cached_property
+    def backward_by_module(self) -> dict[str, int]:
+        """As ``by_module``, for the backward pass alone."""
+        return self._by_module(lambda row: row.backward)
+
+    @cached_property
+    def bytes_by_module(self) -> dict[str, int]:
+        """As ``by_module``, for ``bytes``."""
+        return self._by_module(lambda row: row.bytes)
+
+    @cached_property
+    def by_operator(self) -> dict[str, int]:
+        """The total of each operator, largest first."""
+        return _summed((row.operator, row.total) for row in self.rows)
+
+    @cached_property
+    def bytes_by_operator(self) -> dict[str, int]:
+        """As ``by_operator``, for ``bytes``."""
+        return _summed((row.operator, row.bytes) for row in self.rows)
+
+    @cached_property
+    def by_kind(self) -> dict[str, int]:
+        """The total of each kind: linear, conv, scan, attention, norm and other."""
+        return {**dict.fromkeys(KINDS, 0), **_summed((row.kind, row.total) for row in self.rows)}
+
+    def _by_module(self, amount: Callable[[Row], int]) -> dict[str, int]:
+        own = Counter(dict.fromkeys(self.params_by_module, 0))
+        for row in self.rows:
+            own[row.module] += amount(row)
+        return rolled_up(own.items())
+
+
+def tallied(unsupported: Mapping[str, int]) -> list[str]:
+    return [f"{name} ({count}×)" for name, count in unsupported.items()]
+
+
+def require_nothing_in(unsupported: Mapping[str, int]) -> None:
+    if unsupported:
+        raise UnsupportedError(f"strict: no rule counts {', '.join(tallied(unsupported))}")
+
+
+def _summed(amounts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for name, amount in amounts:
+        totals[name] += amount
+    return {name: total for name, total in totals.most_common() if total}

@@ -1,0 +1,126 @@
+"""The options of ``count()`` and ``compare()``, checked and in one form."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsIndex
+
+from ..core import Options, Request
+from ..core.errors import InputError, unknown_name
+from . import quantities
+
+Size = int | str | Sequence[int]
+Length = int | str
+
+HIDDEN = ("stride", "groups", "chunk_size", "logits", "forward_type")  # what a checkpoint's shapes cannot show
+LOGITS = ("all", "last", "none")
+
+
+def flag(option: str) -> str:
+    return "--import" if option == "imports" else f"--{option.replace('_', '-')}"
+
+
+@dataclass
+class Settings:
+    size: list[tuple[int, int]] = field(default_factory=list)
+    seq_len: list[int] = field(default_factory=list)
+    batch: int = 1
+    convention: str = "fvcore"
+    scan: str = "parallel"
+    causal: str = "dense"
+    backward: bool = False
+    decode: bool = False
+    strict: bool = False
+    input_shape: Any = None
+    config: str | os.PathLike[str] | None = None
+    cfg_options: Any = None
+    imports: Any = None
+    trust_remote_code: bool = False
+    stride: int | None = None
+    groups: int | None = None
+    chunk_size: int | None = None
+    logits: str | None = None
+    forward_type: str | None = None
+
+    def __post_init__(self) -> None:
+        self.options = Options(self.convention, self.scan, self.causal)
+        if self.backward and self.decode:
+            raise InputError("--backward and --decode cannot be given together")
+        if self.logits not in (None, *LOGITS):
+            raise unknown_name("logits", self.logits, LOGITS)
+        for name in ("batch", "stride", "groups", "chunk_size"):
+            if name == "batch" or getattr(self, name) is not None:
+                setattr(self, name, _positive(getattr(self, name), name))
+        if isinstance(self.input_shape, str):
+            self.input_shape = quantities.shape(self.input_shape)
+        elif self.input_shape is not None:
+            self.input_shape = [_positive(side, "input_shape") for side in _listed(self.input_shape)]
+        self.imports = [os.fspath(module) for module in _listed(self.imports)]
+        if not isinstance(self.cfg_options, Mapping):
+            self.cfg_options = _listed(self.cfg_options)
+
+    def given(self) -> list[str]:
+        """The options that were set, of those that only some sources take."""
+        optional = ("size", "seq_len", "input_shape", "config", "cfg_options", "imports", "trust_remote_code", *HIDDEN)
+        return [name for name in optional if getattr(self, name)]
+
+    def requests(self, takes: Iterable[str]) -> list[Request]:
+        """One for each size and length that a source takes."""
+        hidden = {name: getattr(self, name) for name in HIDDEN if getattr(self, name) is not None}
+        points: list[tuple[tuple[int, int] | None, int | None]] = []
+        if "size" in takes:
+            points += [(size, None) for size in self.size]
+        if "seq_len" in takes:
+            points += [(None, length) for length in self.seq_len]
+        return [
+            Request(self.options, size, length, self.batch, self.backward, self.decode, hidden)
+            for size, length in points or [(None, None)]
+        ]
+
+
+def _listed(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _whole(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 0:
+        raise InputError(f"{name} takes positive whole numbers, but has {value!r}")
+    return operator.index(value)
+
+
+def _positive(value: object, name: str) -> int:
+    if _whole(value, name) == 0:
+        raise InputError(f"{name} must be at least 1, but is 0")
+    return _whole(value, name)
+
+
+def sizes(given: Size | Iterable[Size] | None, *, several: bool) -> list[tuple[int, int]]:
+    """A tuple is one size. Where ``several`` are allowed, a list holds them."""
+    if given is None:
+        return []
+    if several and not isinstance(given, tuple):
+        return [_size(each) for each in _listed(given)]
+    return [_size(given)]
+
+
+def _size(given: object) -> tuple[int, int]:
+    if isinstance(given, str):
+        return quantities.size(given)
+    sides = [_whole(side, "size") for side in _listed(given)]
+    if len(sides) not in (1, 2):
+        raise InputError(f"a size is one side, or (height, width), but this is {given!r}")
+    return sides[0], sides[-1]
+
+
+def lengths(given: Length | Iterable[Length] | None, *, several: bool) -> list[int]:
+    found: list[int] = []
+    for each in _listed(given):
+        found += quantities.lengths(each) if isinstance(each, str) else [_whole(each, "seq_len")]
+    if len(found) > 1 and not several:
+        raise InputError("count() takes one length; compare() takes several")
+    return found
