@@ -32,8 +32,13 @@ _Hook: Any = import_extra("mmengine.hooks").Hook
 class FlopsHook(_Hook):  # type: ignore[misc]
     """Logs parameters and FLOPs at the start of training, then ``samples_per_s``, ``tflops`` and ``mfu``, per device.
 
-    ``input_shape``, such as (3, 512, 2048), also logs the figure for a paper. ``peak`` is in TFLOP/s, and by default
-    that of the GPU. The rates are means over ``interval`` iterations.
+    Args:
+        input_shape: Also log the figure for a paper at this shape, such as (3, 512, 2048).
+        peak: The device's peak in TFLOP/s. By default it is that of the GPU.
+        interval: The number of iterations that the rates are means over.
+
+    Example:
+        >>> custom_hooks = [dict(type="ssm_flops.hook.FlopsHook", input_shape=(3, 512, 2048))]
     """
 
     def __init__(self, input_shape: Sequence[int] | None = None, peak: float | None = None, interval: int = 10) -> None:
@@ -126,7 +131,9 @@ def _as_at_test_time(model: Any, batch: object, assume: Callable[[str], object])
 def _batch_size(batch: Any) -> int:
     """The length of its first field, which is a stacked tensor or a list of samples."""
     fields = [batch.get("inputs"), *batch.values()] if isinstance(batch, Mapping) else batch
-    for field in fields if isinstance(fields, (tuple, list)) else [fields]:
+    if not isinstance(fields, (tuple, list)):
+        fields = [fields]
+    for field in fields:
         if isinstance(field, (tuple, list)) or (torch.is_tensor(field) and field.dim()):
             return len(field) or 1
     return 1

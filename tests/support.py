@@ -84,6 +84,12 @@ def run_python(code, *args, cwd=None):
     return done.stdout.strip()
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text), encoding="utf-8")
+
+
 def selective_scan_ref(u, delta, A, B, C, D=None):
     """Under a name that the table knows as a pure-PyTorch fallback."""
     return recurrence(u, delta, A, B, C)

@@ -185,8 +185,9 @@ def _unwrapped(content: Any) -> Checkpoint:
 
 def _candidates(content: Any, depth: int) -> Iterator[Record]:
     if isinstance(content, Record):
-        for key in _WRAPPERS if depth else ():
-            yield from _candidates(content.get(key), depth - 1)
+        if depth:
+            for key in _WRAPPERS:
+                yield from _candidates(content.get(key), depth - 1)
         yield content
 
 
@@ -202,7 +203,9 @@ def _module_tensors(root: Record) -> dict[str, Stored]:
     for prefix, module in pending:
         for group in ("_parameters", "_buffers", "_modules"):
             members = module.field(group)
-            for name, member in members.items() if isinstance(members, Record) else ():
+            if not isinstance(members, Record):
+                continue
+            for name, member in members.items():
                 budget -= 1
                 if budget < 0 or len(prefix) + len(name) > 1000:
                     raise InputError("the pickled model is larger than any real one, or contains itself")

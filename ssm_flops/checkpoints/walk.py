@@ -155,7 +155,9 @@ class Walk:
         wide = self.linear(f"{module}.fc1", x)
         is_gated = wide.shape[-1] == 2 * self.weight(f"{module}.fc2.weight", 2).shape[1]
         hidden = with_channels(wide, wide.shape[-1] // (1 + is_gated))
-        return self.linear(f"{module}.fc2", self.elementwise(module, activation + " mul" * is_gated, hidden))
+        return self.linear(
+            f"{module}.fc2", self.elementwise(module, f"{activation} mul" if is_gated else activation, hidden)
+        )
 
 
 def activation(*shape: int) -> TensorSpec:

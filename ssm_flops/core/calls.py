@@ -15,63 +15,98 @@ _ONE_BYTE = ("bool", "int8", "uint8", "float8")
 
 
 class TensorSpec(NamedTuple):
-    """A tensor without its data."""
+    """A tensor without its data.
+
+    Attributes:
+        shape: The size of each axis.
+        dtype: The name of its torch dtype.
+        requires_grad: Whether a backward pass works out its gradient.
+        values: The numbers in a tensor of lengths, where they can be read.
+        kept: How many entries of a mask let a pair through, where they can be read.
+
+    Example:
+        >>> TensorSpec((2, 3), "bfloat16").nbytes
+        12
+    """
 
     shape: Shape
     dtype: str = "float32"
     requires_grad: bool = False
-    values: tuple[int, ...] | None = None  # of a tensor of lengths, where they can be read
-    kept: int | None = None  # of a mask: how many entries let a pair through
+    values: tuple[int, ...] | None = None
+    kept: int | None = None
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of the data."""
         return self.numel * (1 if self.dtype.startswith(_ONE_BYTE) else _WIDTHS.get(self.dtype, 4))
 
     def like(self, *shape: int, dtype: str | None = None) -> TensorSpec:
+        """A new tensor of that ``shape``, and of ``dtype`` or else the dtype of this one."""
         return TensorSpec(shape, dtype or self.dtype)
 
 
 def specs_in(value: object) -> Iterator[TensorSpec]:
     if isinstance(value, TensorSpec):
         yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from specs_in(list(value.values()))
+    elif isinstance(value, (tuple, list)):
+        for item in value:
             yield from specs_in(item)
 
 
 class Call(NamedTuple):
-    """One use of an operation: its arguments by name, with tensors as ``TensorSpec``."""
+    """One use of an operation, as a kernel's rule is given it.
+
+    Attributes:
+        op: The name that it ran under.
+        args: Its arguments by name, with tensors as ``TensorSpec``.
+        outputs: Its results, where they are known already.
+
+    Example:
+        >>> Call("MyScan", {"x": TensorSpec((2, 3)), "skip": None}).tensor("x").numel
+        6
+    """
 
     op: str
     args: Mapping[str, Any]
     outputs: tuple[TensorSpec, ...] = ()
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The argument ``name``, or ``default`` if it is absent or None."""
         value = self.args.get(name)
         return default if value is None else value
 
     def has(self, name: str) -> bool:
+        """Whether the argument ``name`` is given, and not None."""
         return self.args.get(name) is not None
 
     def tensor(self, name: str) -> TensorSpec:
+        """The argument ``name``. It raises ``ShapeError`` unless that is a tensor."""
         value = self.args.get(name)
         if not isinstance(value, TensorSpec):
             raise ShapeError(f"{self.op}: argument `{name}` must be a tensor of known shape, but is {value!r}")
         return value
 
+    def require(self, *names: str) -> None:
+        """Raise ``ShapeError`` unless the arguments of these ``names`` are all tensors."""
+        for name in names:
+            self.tensor(name)
+
     def integer(self, name: str, default: int | None = None) -> int:
-        """A positive size given as a scalar."""
+        """The argument ``name``, or else ``default``, which must be a positive int."""
         value = self.get(name, default)
         if not isinstance(value, int) or value < 1:
             raise ShapeError(f"{self.op}: argument `{name}` must be a positive integer, but is {value!r}")
         return value
 
     def needs_grad(self, *names: str) -> bool:
-        """Whether any of these arguments, or any at all, needs a gradient."""
+        """Whether any argument of these ``names``, or without names any at all, needs a gradient."""
         for name in names or self.args:
             value = self.args.get(name)
             if value.requires_grad if isinstance(value, TensorSpec) else any(s.requires_grad for s in specs_in(value)):
@@ -79,10 +114,11 @@ class Call(NamedTuple):
         return False
 
     def gradients(self, *operands: str) -> int:
-        """How many operands need a gradient. An operand made from several arguments names them all."""
+        """How many of the ``operands`` need a gradient. One that is made from several arguments names them all."""
         return sum(self.needs_grad(*operand.split()) for operand in operands)
 
     def conflict(self, name: str, other: str, why: str) -> ShapeError:
+        """The error for two arguments, ``name`` and ``other``, whose shapes do not fit, and ``why`` not."""
         first, second = self.tensor(name).shape, self.tensor(other).shape
         return ShapeError(f"{self.op}: argument `{name}` has shape {first}, but `{other}` has shape {second}: {why}")
 

@@ -52,7 +52,19 @@ class Cost(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A named share of a call's work. Make one with ``Part.product`` or ``Part.flops``."""
+    """A named share of a call's work. Make one with ``Part.product`` or ``Part.flops``.
+
+    Attributes:
+        name: The operator that a report lists it under.
+        kind: ``"linear"``, ``"conv"``, ``"scan"``, ``"attention"``, ``"norm"`` or ``"other"``.
+        forward: Its cost in the forward pass, in each convention.
+        backward: Its cost in the backward pass.
+        recompute: What the backward pass works out again.
+
+    Example:
+        >>> Part.product("mix", "linear", 100).forward.torch
+        200
+    """
 
     name: str
     kind: str
@@ -62,7 +74,10 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, name: str, kind: str, cost: Cost, *, gradients: int = 2, redone: bool = False) -> Part:
-        """Backward costs ``gradients`` times the forward; ``redone`` says that it also repeats the forward."""
+        """A part whose forward ``cost`` is given for each convention. The other arguments are as for ``product``.
+
+        Those are ``name``, ``kind``, ``gradients`` and ``redone``.
+        """
         if kind not in KINDS:
             raise unknown_name("kind", kind, KINDS)
         # Python ints only: the hosts drop negative counts, which is what an overflowed numpy integer becomes.
@@ -75,12 +90,25 @@ class Part(NamedTuple):
     def product(
         cls, name: str, kind: str, macs: int, *, dots: int = 0, extra: int = 0, gradients: int = 2, redone: bool = False
     ) -> Part:
-        """``macs`` multiply-adds. ``arithmetic`` takes one add off each of the ``dots`` sums, and adds ``extra``."""
+        """Work that is made of multiply-adds.
+
+        Args:
+            name: The operator that a report lists it under.
+            kind: One of the kinds of a report, such as ``"scan"``.
+            macs: The number of multiply-adds.
+            dots: How many sums they form. The ``arithmetic`` convention takes one add off each.
+            extra: Further FLOPs that only ``arithmetic`` counts, such as a bias.
+            gradients: How many times the forward cost the backward pass costs.
+            redone: Whether the backward pass also repeats the forward one.
+        """
         macs = operator.index(macs)
         cost = Cost(macs, 2 * macs, max(2 * macs - dots, 0) + extra)
         return cls.of(name, kind, cost, gradients=gradients, redone=redone)
 
     @classmethod
     def flops(cls, name: str, kind: str, flops: int, *, gradients: int = 2) -> Part:
-        """Work that every convention counts the same, as the selective scan is."""
+        """Work of so many ``flops`` in every convention, as the selective scan is.
+
+        ``name``, ``kind`` and ``gradients`` are as for ``product``.
+        """
         return cls.of(name, kind, Cost(flops, flops, flops), gradients=gradients)

@@ -10,7 +10,15 @@ from types import ModuleType
 
 
 class SsmFlopsError(Exception):
-    """Base of every error of this library."""
+    """The base of every error of this library.
+
+    Example:
+        >>> try:
+        ...     count("vim-smal")
+        ... except SsmFlopsError as error:
+        ...     print(error)
+        vim-smal: no such file or preset; did you mean vim-small?
+    """
 
 
 class InputError(SsmFlopsError, ValueError):

@@ -129,10 +129,10 @@ class _Count:
         modules = Modules(model, [stand_ins.of(item) for item in self.ignored])
         if self.real:
             intercept(patches, model)
+            notices.silence_fallbacks(patches)
         else:
             stand_in_for_gpu(patches, model)
         generators.use_private(patches, mode.generators)
-        notices.silence_fallbacks(patches)
         recorder = Recorder(self.options, modules, self.rules, mode, stand_ins)
         recorder.start(patches)
         if self.backward:  # otherwise it stays as it is, since some layers choose their kernel by it

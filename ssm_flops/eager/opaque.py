@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..runtime import internals
 from ..runtime.containers import tensors_in
@@ -31,7 +32,7 @@ def _storages(tensors: Sequence[torch.Tensor]) -> list[int]:
 class OpaqueWork:
     def __init__(self, report: Callable[[str], None], place: Callable[[], str]) -> None:
         self._report, self._place = report, place
-        self._blank: dict[int, tuple[Any, str]] = {}  # allocated, and not written by any op since
+        self._blank: dict[int, tuple[StorageWeakRef, str]] = {}  # allocated, and not written by any op since
         self._function = _Function()
 
     def see(self, op: OpInfo, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords, result: Any) -> None:
@@ -73,8 +74,8 @@ class OpaqueWork:
         return result
 
     def read(self, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor] = ()) -> None:
-        for storage in _storages(tensors) if self._blank else ():
-            if storage in self._blank:
+        if self._blank:
+            for storage in self._blank.keys() & _storages(tensors):
                 self._report(self._blank.pop(storage)[1])
         self.filled(results)
 

@@ -61,7 +61,7 @@ def _scan(call: Call, options: Options, *, with_C: bool) -> Part:
     outputs=_scan_outputs,
 )
 def selective_scan(call: Call, options: Options) -> Iterator[Part]:
-    call.tensor("B"), call.tensor("C")
+    call.require("B", "C")
     yield _scan(call, options, with_C=True)
 
 

@@ -123,7 +123,7 @@ def _piece_dims(call: Call) -> Dims:
 
 def _piece(call: Call, options: Options, *names: str) -> Iterator[Part | str]:
     whole = ssd.ssd(*_piece_dims(call)["B L H P G N Q"], masked=options.masked)
-    own = ssd.Chunked(*(macs * (name in names) for name, macs in whole._asdict().items()))
+    own = ssd.Chunked(*(macs if name in names else 0 for name, macs in whole._asdict().items()))
     yield from parts.terms("ssd", [own], grad=call.needs_grad(), redone=())
     if options.naive:
         yield "The parts of Mamba-2 that are called alone have no naive form, and are counted in chunks."

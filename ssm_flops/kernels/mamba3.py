@@ -22,7 +22,7 @@ def _dims(call: Call) -> Dims:
 def _outputs(call: Call) -> Any:
     dims, v, is_mimo = _dims(call), call.tensor("V"), call.has("MIMO_V")
     B, L, H, P, N = dims["B L H P N"]
-    rank = (dims.size("R"),) * is_mimo
+    rank = (dims.size("R"),) if is_mimo else ()
     out = v if call.has("MIMO_Out") else v.like(B, L, *rank, H, P)
     if not call.get("return_final_states"):
         return out

@@ -87,9 +87,11 @@ def norm_backward(call: Call, options: Options) -> Iterator[Part]:
 
 
 def _residual(call: Call) -> list[TensorSpec]:
+    if not call.get("prenorm"):
+        return []
     x = call.tensor("x")
     dtype = call.tensor("residual").dtype if call.has("residual") else x.dtype
-    return [x.like(*x.shape, dtype="float32" if call.get("residual_in_fp32") else dtype)] * bool(call.get("prenorm"))
+    return [x.like(*x.shape, dtype="float32" if call.get("residual_in_fp32") else dtype)]
 
 
 def _fused_outputs(call: Call) -> Any:

@@ -115,13 +115,21 @@ def register_kernel(
 ) -> Callable[[R], R]:
     """Teach every counter, and ``shape_only()``, one more kernel.
 
-    ``ops`` are the names it runs under: an autograd Function (``"MyScan"``), a custom op (``"mylib::scan"``) or a
-    plain function (``"my_scan()"``). ``args`` are its argument names in order. ``outputs`` returns a ``TensorSpec``,
-    or a tuple of them; without it the kernel's own code runs on shapes, with its Triton launches skipped.
+    Args:
+        name: The kernel's name in the table.
+        ops: The names that it runs under: an autograd Function (``"MyScan"``), a custom op (``"mylib::scan"``) or a
+            plain function (``"my_scan()"``).
+        args: The names of its arguments, in order.
+        outputs: Given the ``Call``, returns a ``TensorSpec`` or a tuple of them. Without it the kernel's own code
+            runs on shapes, with its Triton launches skipped.
 
-    >>> @register_kernel("my_scan", ops=["MyScan"], args=["x", "decay"], outputs=lambda call: call.tensor("x"))
-    ... def my_scan(call, options):
-    ...     yield Part.product("my_scan", "scan", call.tensor("x").numel)
+    Returns:
+        A decorator for the rule, which is given the ``Call`` and the options, and yields ``Part`` objects.
+
+    Example:
+        >>> @register_kernel("my_scan", ops=["MyScan"], args=["x", "decay"], outputs=lambda call: call.tensor("x"))
+        ... def my_scan(call, options):
+        ...     yield Part.product("my_scan", "scan", call.tensor("x").numel)
     """
     for label, names in (("ops", ops), ("args", args)):
         if isinstance(names, str) or not names:

@@ -23,7 +23,23 @@ def get_model_complexity_info(
     scan: str = "parallel",
     causal: str = "dense",
 ) -> dict[str, Any]:
-    """As mmengine's, with every kernel counted. ``input_shape`` has no batch axis, and may be a tuple of shapes."""
+    """As mmengine's function of this name, with every kernel counted.
+
+    Args:
+        model: The model.
+        input_shape: The shape of one sample, without the batch, or a tuple of such shapes.
+        inputs: In place of ``input_shape``, a tensor or a tuple of arguments.
+        show_table: Whether to fill ``out_table`` with a table of the modules.
+        show_arch: Whether to fill ``out_arch`` with the model's printed form and its counts.
+        handlers: Your own rules, as for ``register_into``.
+        convention: ``"fvcore"`` counts a multiply-add as 1, and ``"torch"`` as 2.
+        scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        causal: Attention costs all query-key pairs under ``"dense"``, and the ones that it keeps under ``"masked"``.
+
+    Example:
+        >>> get_model_complexity_info(torch.nn.Linear(8, 4), (8,))["flops"]
+        32
+    """
     analysis = import_extra("mmengine.analysis")
     helper = import_extra("mmengine.analysis.print_helper")
     if (input_shape is None) == (inputs is None):

@@ -86,7 +86,18 @@ def table_handlers(options: Options) -> dict[str, Handler]:
 
 
 def handlers(*, convention: str = "fvcore", scan: str = "parallel", causal: str = "dense") -> dict[str, Handler | None]:
-    """For ``analysis.set_op_handle(**handlers())``. ``register_into`` does more: see docs/plugin.md."""
+    """The table's rules alone, by op name. ``register_into`` does more: see docs/plugin.md.
+
+    Args:
+        convention: ``"fvcore"`` counts a multiply-add as 1, and ``"torch"`` as 2.
+        scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        causal: Attention costs all query-key pairs under ``"dense"``, and the ones that it keeps under ``"masked"``.
+
+    Example:
+        >>> from fvcore.nn import FlopCountAnalysis
+        >>> FlopCountAnalysis(torch.nn.Linear(8, 4), torch.randn(2, 8)).set_op_handle(**handlers()).total()
+        64
+    """
     return {**dict.fromkeys(free_ops()), **table_handlers(host_options(convention, scan, causal))}
 
 

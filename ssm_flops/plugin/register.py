@@ -27,10 +27,20 @@ def register_into(
 ) -> Analysis:
     """Teach fvcore's ``FlopCountAnalysis`` or mmengine's ``FlopAnalyzer`` every kernel in the table, and return it.
 
-    >>> register_into(FlopCountAnalysis(model, x)).total()
+    Handlers that were set on the analysis before win over the table's. A second call replaces the options.
 
-    ``handlers`` maps op names to a kernel's name, a handler, the dotted path of one, or None for no cost. These, and
-    handlers that were set on the analysis before, win over the table's. A second call replaces the options.
+    Args:
+        analysis: The analysis of either tool.
+        handlers: Maps op names to a kernel's name, a handler, the dotted path of one, or None for no cost. They win
+            over the table's.
+        convention: ``"fvcore"`` counts a multiply-add as 1, and ``"torch"`` as 2.
+        scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        causal: Attention costs all query-key pairs under ``"dense"``, and the ones that it keeps under ``"masked"``.
+
+    Example:
+        >>> from fvcore.nn import FlopCountAnalysis
+        >>> register_into(FlopCountAnalysis(torch.nn.Linear(8, 4), torch.randn(2, 8))).total()
+        64
     """
     options = table.host_options(convention, scan, causal)
     chosen = table.resolve(handlers, options)

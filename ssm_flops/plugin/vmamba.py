@@ -33,7 +33,21 @@ def flops_selective_scan_fn(
     with_Z: bool = False,
     with_complex: bool = False,
 ) -> int:
-    """9·B·L·D·N, plus B·L·D each for ``D`` and ``z``. A complex scan is counted the same."""
+    """The cost of the parallel selective scan, 9·B·L·D·N.
+
+    Args:
+        B: The batch.
+        L: The length.
+        D: The number of channels.
+        N: The size of each channel's state.
+        with_D: Add B·L·D for the skip connection.
+        with_Z: Add B·L·D for the gate.
+        with_complex: Changes nothing, as in VMamba.
+
+    Example:
+        >>> flops_selective_scan_fn(B=1, L=10, D=4, N=2, with_D=False)
+        720
+    """
     return _scan(B, L, D, N, with_D, with_Z, "parallel")
 
 
@@ -47,14 +61,39 @@ def flops_selective_scan_ref(
     with_Group: bool = True,
     with_complex: bool = False,
 ) -> int:
-    """The plain recurrence, 3.5·B·L·D·N multiply-adds. Grouping B and C does not change it."""
+    """The cost of the plain recurrence, 3.5·B·L·D·N multiply-adds.
+
+    Args:
+        B: The batch.
+        L: The length.
+        D: The number of channels.
+        N: The size of each channel's state.
+        with_D: Add B·L·D for the skip connection.
+        with_Z: Add B·L·D for the gate.
+        with_Group: Changes nothing: grouping B and C saves no work.
+        with_complex: Changes nothing, as in VMamba.
+
+    Example:
+        >>> flops_selective_scan_ref(B=1, L=10, D=4, N=2, with_D=False)
+        280
+    """
     return _scan(B, L, D, N, with_D, with_Z, "naive")
 
 
 def selective_scan_flop_jit(
     inputs: list[Any], outputs: list[Any], backend: str = "prefixsum", verbose: bool = False
 ) -> int:
-    """A handler for any Function that takes the selective scan's arguments."""
+    """A handler for any Function that takes the selective scan's arguments.
+
+    Args:
+        inputs: The jit values of the node's tensors, which fvcore or mmengine passes.
+        outputs: The jit values of its results.
+        backend: ``"prefixsum"`` for the parallel scan, or ``"naive"``.
+        verbose: Print the names of the inputs.
+
+    Example:
+        >>> analysis.set_op_handle("prim::PythonOp.MyScan", selective_scan_flop_jit)  # doctest: +SKIP
+    """
     if backend not in ("prefixsum", "parallel", "naive"):
         raise unknown_name("backend", backend, ("prefixsum", "naive"))
     if verbose:
@@ -81,17 +120,29 @@ def _evaluating(model: torch.nn.Module) -> torch.nn.Module:
 
 
 class FLOPs:
-    """Each method counts in evaluation mode, from one trace, and puts the model's mode back."""
+    """VMamba's helper class. Each method counts a stand-in of the model, in evaluation mode, from one trace.
+
+    Example:
+        >>> FLOPs.fvcore_flop_count(torch.nn.Conv2d(3, 8, 1), input_shape=(3, 10, 10), verbose=False)
+        (32, 2.4e-06)
+    """
 
     @staticmethod
     def register_supported_ops() -> dict[str, Handler | None]:
+        """The same as ``handlers()``."""
         return handlers()
 
     @staticmethod
     def check_operations(
         model: torch.nn.Module, inputs: Any = None, input_shape: Sequence[int] = (3, 224, 224)
     ) -> Counter[str]:
-        """Print and return every traced op, with its number of calls."""
+        """Print and return every traced op, with its number of calls.
+
+        Args:
+            model: The model.
+            inputs: A tensor, or a tuple of arguments.
+            input_shape: Without ``inputs``, the image's: (S), (H, W), (C, H, W) or (B, C, H, W).
+        """
         analysis = FlopCountAnalysis(_evaluating(model), _inputs(model, inputs, input_shape)).clear_op_handles()
         analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
         Plugin(analysis)
@@ -111,7 +162,16 @@ class FLOPs:
         show_arch: bool = False,
         verbose: bool = True,
     ) -> tuple[int, float]:
-        """The number of parameters, and GFLOPs."""
+        """The number of parameters, and GFLOPs.
+
+        Args:
+            model: The model.
+            inputs: A tensor, or a tuple of arguments.
+            input_shape: Without ``inputs``, the image's: (S), (H, W), (C, H, W) or (B, C, H, W).
+            show_table: Print a table of the modules.
+            show_arch: Print the model with its counts.
+            verbose: Print the count of each operator, and the totals.
+        """
         analysis = register_into(FlopCountAnalysis(_evaluating(model), _inputs(model, inputs, input_shape)))
         params, giga = parameter_count(model)[""], analysis.total() / 1e9
         if show_arch:
@@ -131,7 +191,14 @@ class FLOPs:
         show_table: bool = False,
         show_arch: bool = False,
     ) -> dict[str, Any]:
-        """Print the count, and return the result of ``get_model_complexity_info``."""
+        """Print the count, and return the result of ``get_model_complexity_info``.
+
+        Args:
+            model: The model.
+            input_shape: The image's: (S), (H, W), (C, H, W) or (B, C, H, W).
+            show_table: Print a table of the modules.
+            show_arch: Print the model with its counts.
+        """
         inputs = _inputs(model, None, input_shape)
         result = get_model_complexity_info(_evaluating(model), None, inputs, show_table, show_arch)
         for text in filter(None, (result["out_arch"], result["out_table"])):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ..core import Options
 from ..core.errors import ShapeError
 from ..kernels import OPS
-from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE
+from ..report.ledger import BACKWARD, FORWARD, RECOMPUTE, Phase
 from . import calls
-from .calls import Priced
+from .calls import EventCost
 from .linking import Linked
 from .roles import Role, label_of, role_of
 from .timeline import Timeline
@@ -56,12 +56,12 @@ class _Frame:
     signature: int
     start: int
     end: int
-    phase: int
+    phase: Phase
     number: int
     nanoseconds: int
     is_tf32: bool
     within: _Frame | None  # the kernel's backward node that it runs inside
-    priced: Priced | None = None
+    priced: EventCost | None = None
     claim: _Claim | None = None
     seen: int = 0  # the kinds of event inside it, as the bits below
     own_graph: int = NEVER  # of such a node: the first sequence number of a graph that it made and differentiated
@@ -84,7 +84,7 @@ class Attribution:
         self._options, self._on_device, self._signatures = options, linked.on_device, timeline.signatures
         self._roles = [role_of(signature) for signature in timeline.signatures]
         self._labels = [label_of(signature) for signature in timeline.signatures]
-        self._prices: dict[int, Priced | None] = {}
+        self._prices: dict[int, EventCost | None] = {}
         self._claims: dict[tuple[bool, int], _Claim] = {}
         self._steps = sorted(timeline.steps)
         self._step_starts = [start for start, _, _ in self._steps]
@@ -108,8 +108,11 @@ class Attribution:
         role, outer = self._roles[signature], stack[-1] if stack else None
         phase = outer.phase if outer else FORWARD
         if number >= 0:  # an op that autograd records: inside a backward pass, it is being done again
-            phase = phase and RECOMPUTE
-            if phase and (node := _node_of(stack)).stopped:  # the checkpoint went on, so that product did run
+            if phase is BACKWARD:
+                phase = RECOMPUTE
+            if (
+                phase is RECOMPUTE and (node := _node_of(stack)).stopped
+            ):  # the checkpoint went on, so that product did run
                 self._close(node.stopped, [node])
                 node.stopped = None
             if outer and outer.claim and outer.role is Role.PRICED:
@@ -146,7 +149,8 @@ class Attribution:
         if role is Role.UNKNOWN and self._signatures[signature].is_kernel:
             return True
         if role is Role.VIEW:
-            outer.seen |= _ALLOCATED * ("empty" in self._labels[signature])
+            if "empty" in self._labels[signature]:
+                outer.seen |= _ALLOCATED
             return True
         return outer.role in (Role.FREE, Role.VIEW) and role not in (Role.PRICED, Role.NODE)
 
@@ -157,7 +161,7 @@ class Attribution:
             return bool(first.dims == second.dims)
         return first.name.startswith("FlashAttn") and second.name.startswith("flash_attn")
 
-    def _price(self, signature: int) -> Priced | None:
+    def _price(self, signature: int) -> EventCost | None:
         if signature not in self._prices:
             try:
                 self._prices[signature] = calls.priced(self._signatures[signature], self._options)
@@ -219,7 +223,8 @@ class Attribution:
                 self.assumptions.update(dict.fromkeys(priced.backward_assumptions))
         elif priced:
             flops[frame.phase], nbytes = priced.forward, priced.bytes
-            flops[RECOMPUTE] += priced.recompute * priced.op.kernel.is_backward
+            if priced.op.kernel.is_backward:
+                flops[RECOMPUTE] += priced.recompute
             self.assumptions.update(dict.fromkeys(priced.assumptions))
         dtype: str | None = ""
         if priced and priced.forward:

@@ -28,7 +28,7 @@ _TENSORS_ONLY = "The trace does not say which arguments of {} were None; the dea
 _FROZEN = "A trace does not show frozen weights, so the backward pass of a fused block is counted with none."
 
 
-class Priced(NamedTuple):
+class EventCost(NamedTuple):
     op: Op
     dtype: str
     forward: int
@@ -40,7 +40,7 @@ class Priced(NamedTuple):
     has_scan: bool
 
 
-def priced(signature: Signature, options: Options) -> Priced:
+def priced(signature: Signature, options: Options) -> EventCost:
     """Raises ShapeError if no spelling of that name fits."""
     if signature.dims is None or signature.types is None:
         raise InputError("the trace has no shapes; record it with torch.profiler.profile(record_shapes=True)")
@@ -63,7 +63,7 @@ def priced(signature: Signature, options: Options) -> Priced:
     return dearest._replace(assumptions=(*dearest.assumptions, _TENSORS_ONLY.format(signature.name)))
 
 
-def _with_gaps(op: Op, values: list[Any], signature: Signature, options: Options) -> Iterator[Priced]:
+def _with_gaps(op: Op, values: list[Any], signature: Signature, options: Options) -> Iterator[EventCost]:
     """Up to 2.2, torch records only a Function's tensors. These are the ways in which they fit its arguments."""
     if not op.is_dispatched and all(isinstance(value, TensorSpec) for value in values):
         for names in itertools.islice(itertools.combinations(op.order[:_LAST_TENSOR], len(values)), _MOST_TRIES):
@@ -75,7 +75,7 @@ def _recorded(op: Op) -> list[str]:
     return [name for name in op.order if op.is_dispatched or name not in _UNRECORDED]
 
 
-def _priced(op: Op, args: dict[str, Any], signature: Signature, options: Options) -> Priced:
+def _priced(op: Op, args: dict[str, Any], signature: Signature, options: Options) -> EventCost:
     call = op.call(args)
     if not signature.scalars and op.kernel.name.startswith("conv"):
         raise ShapeError(f"{op.name}: its strides were not recorded; that takes torch 2.1 or later")
@@ -90,8 +90,9 @@ def _priced(op: Op, args: dict[str, Any], signature: Signature, options: Options
     is_block = not op.is_dispatched and any(part.kind in ("linear", "conv") for part in parts)
     costs = (sum(getattr(part, cost).under(options) for part in parts) for cost in ("forward", "backward", "recompute"))
     forward, backward, recompute = costs
-    frozen, has_scan = (_FROZEN,) * is_block, any(part.kind == "scan" for part in parts)
-    return Priced(op, _dtype(call), forward, backward, recompute, traffic(op, call), assumptions, frozen, has_scan)
+    frozen = (_FROZEN,) if is_block else ()
+    has_scan = any(part.kind == "scan" for part in parts)
+    return EventCost(op, _dtype(call), forward, backward, recompute, traffic(op, call), assumptions, frozen, has_scan)
 
 
 def _dtype(call: Call) -> str:

@@ -78,9 +78,8 @@ def _read(file: Any) -> Timeline:
     if not timeline.signatures:
         raise InputError(f"not a trace: it has no op or kernel events; {_REMEDY}")
     devices, job = reader.value("deviceProperties"), reader.value("distributedInfo")
-    for device in devices if isinstance(devices, list) else ():
-        if isinstance(device, dict):
-            timeline.device_names[device.get("id")] = str(device.get("name"))
+    if isinstance(devices, list):
+        timeline.device_names = {each.get("id"): str(each.get("name")) for each in devices if isinstance(each, dict)}
     if isinstance(job, dict) and isinstance(job.get("rank"), int):
         timeline.rank = job["rank"]
     return timeline

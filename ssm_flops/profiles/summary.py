@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..report.counts import tallied
-from ..report.report import SCHEMA
 from ..report.formats import Document, Table, scaled, share
+from ..report.report import SCHEMA
 from .peaks import find_device
 from .trace import AnalyzedTrace, Operator, utilisation
 
@@ -121,7 +121,7 @@ def document(name: str, figures: Mapping[str, Any], causal: str, format: str) ->
         f"recomputed {scaled(figures['recompute'])} FLOPs",
     ]
     if figures["mfu"] is not None:
-        at_least = "At least: " * bool(missing)
+        at_least = "At least: " if missing else ""
         headline.append(
             f"{at_least}MFU {_percent(figures['mfu'])}, HFU {_percent(figures['hfu'])} (peak: {figures['peak_source']})"
         )
@@ -138,6 +138,7 @@ def document(name: str, figures: Mapping[str, Any], causal: str, format: str) ->
             ]
             for label, part in (parts or {}).items()
         ]
-        tables += [Table([title, "Forward", "Backward", "Recomputed", "Time", "MFU", "HFU"], rows)] * bool(rows)
+        if rows:
+            tables.append(Table([title, "Forward", "Backward", "Recomputed", "Time", "MFU", "HFU"], rows))
     header = ["Operator", "Dtype", "Calls", "FLOPs", "Time", "Share", "FLOP/s", "FLOPs/byte"]
     return Document(headline, [*tables, Table(header, _operator_rows(operators))], notes)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from ..core import Options
 from ..core.errors import InputError
-from ..report.ledger import FORWARD, RECOMPUTE
 from .attribution import Amounts, Attribution, Key
 from .chrome import read_trace
 from .linking import Linked
@@ -49,9 +48,26 @@ class Operator(NamedTuple):
 
 @dataclass
 class AnalyzedTrace:
-    """FLOPs in the ``torch`` convention. As in xformers, ``operations_per_dtype_bw`` includes recomputation.
+    """FLOPs in the ``torch`` convention. Make one with ``from_profile`` or ``from_file``.
 
-    >>> AnalyzedTrace.from_profile(profile).compute_mfu({torch.bfloat16: 989e12})
+    Attributes:
+        operations_per_dtype_fw: The FLOPs of the forward pass, by dtype.
+        operations_per_dtype_bw: Those of the backward pass. As in xformers, they include recomputation.
+        total_time_s: The span of the device's work, in seconds.
+        operations_per_dtype_recompute: The FLOPs of recomputation alone.
+        device: The name of the device.
+        devices: How many devices did the work.
+        rank: That of the process, in a distributed job.
+        operators: The calls, FLOPs and time of each operator.
+        steps: An ``AnalyzedTrace`` for each profiler step, by its number.
+        unsupported: What was not counted, with its number of calls.
+        assumptions: Sentences on what the count rests on.
+
+    Example:
+        >>> with torch.profiler.profile(record_shapes=True) as profile:
+        ...     y = torch.ones(2, 8) @ torch.ones(8, 4)
+        >>> AnalyzedTrace.from_profile(profile).forward
+        128
     """
 
     operations_per_dtype_fw: dict[Any, int]
@@ -68,30 +84,45 @@ class AnalyzedTrace:
 
     @classmethod
     def from_profile(cls, profile: Any, *, causal: str = "masked", scan: str = "parallel") -> AnalyzedTrace:
-        """From a finished ``torch.profiler.profile(record_shapes=True)``, or its events. Keys are torch dtypes."""
+        """Read a profile that is in memory. Keys are torch dtypes.
+
+        Args:
+            profile: A finished ``torch.profiler.profile(record_shapes=True)``, or its events.
+            causal: Attention costs the pairs that it keeps under ``"masked"``, and all of them under ``"dense"``.
+            scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        """
         return _analyzed(read_profile(profile), Options("torch", scan, causal), sys.modules.get("torch"))
 
     @classmethod
     def from_file(
         cls, path: str | os.PathLike[str], *, causal: str = "masked", scan: str = "parallel"
     ) -> AnalyzedTrace:
-        """From a Chrome trace, plain or gzipped. Keys are the names of dtypes, since this needs no torch."""
+        """Read an exported trace. Keys are the names of dtypes, since this needs no torch.
+
+        Args:
+            path: A Chrome trace, plain or gzipped.
+            causal: Attention costs the pairs that it keeps under ``"masked"``, and all of them under ``"dense"``.
+            scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
+        """
         return _analyzed(read_trace(Path(path)), Options("torch", scan, causal), None)
 
     @property
     def forward(self) -> int:
+        """The FLOPs of the forward pass."""
         return sum(self.operations_per_dtype_fw.values())
 
     @property
     def backward(self) -> int:
-        """Without recomputation."""
+        """The FLOPs of the backward pass, without recomputation."""
         return sum(self.operations_per_dtype_bw.values()) - self.recompute
 
     @property
     def recompute(self) -> int:
+        """The FLOPs that the backward pass did again."""
         return sum(self.operations_per_dtype_recompute.values())
 
     def compute_num_ops(self, dtype: Any, fw: bool = True, bw: bool = True) -> int:
+        """The FLOPs in one ``dtype``, given as torch's or by name: forward if ``fw``, and backward if ``bw``."""
         name = dtype_name(dtype)
         return fw * _by_name(self.operations_per_dtype_fw)[name] + bw * _by_name(self.operations_per_dtype_bw)[name]
 
@@ -100,7 +131,7 @@ class AnalyzedTrace:
         return with_warnings(*utilisation(self, peaks, with_recompute=True))
 
     def compute_mfu(self, peaks: Peaks | None = None) -> float:
-        """As ``compute_hfu``, without recomputation, and with backward at most twice forward."""
+        """As ``compute_hfu`` with these ``peaks``, without recomputation, and with backward at most twice forward."""
         return with_warnings(*utilisation(self, peaks, with_recompute=False))
 
 
@@ -126,20 +157,19 @@ def _analyzed(timeline: Timeline, options: Options, torch: Any) -> AnalyzedTrace
         names = [*timeline.device_names.values()][:1]  # ROCm numbers its devices after the CPUs
 
     def summed(amounts: Iterable[tuple[Key, Amounts]], seconds: float) -> AnalyzedTrace:
-        phases = ByDtype(), ByDtype(), ByDtype()
+        forward, backward, recompute = ByDtype(), ByDtype(), ByDtype()
         operators: dict[tuple[str, str | None], list[int]] = {}
         for (operator, dtype, _), each in amounts:
-            for phase, flops in enumerate(each.flops):
-                for counts in (phases[phase], *phases[1:2] * (phase == RECOMPUTE)) if flops else ():
+            first, later, again = each.flops
+            for counts, flops in ((forward, first), (backward, later + again), (recompute, again)):
+                if flops:
                     counts[getattr(torch, dtype or "", dtype)] += flops
             figures = [each.calls, *each.flops, each.bytes, each.nanoseconds]
             before = operators.get((operator, dtype), [0] * len(figures))
             operators[operator, dtype] = [a + b for a, b in zip(before, figures, strict=True)]
         rows = [Operator._make([*key, *figures[:-1], figures[-1] / 1e9]) for key, figures in operators.items()]
         device = " and ".join(names) or "CPU"
-        trace = AnalyzedTrace(
-            phases[FORWARD], phases[1], seconds, phases[RECOMPUTE], device, len(timeline.devices) or 1
-        )
+        trace = AnalyzedTrace(forward, backward, seconds, recompute, device, len(timeline.devices) or 1)
         trace.operators = sorted(rows, key=lambda row: -row.seconds)
         return trace
 

@@ -42,7 +42,10 @@ def share_of_peak(work: Mapping[str, float], peaks: Peaks, seconds: float) -> tu
         raise InputError(f"the time must be a positive number of seconds, but is {seconds!r}")
     rates = {dtype: peak_for(dtype, peaks) for dtype, flops in work.items() if flops}
     share = sum(work[dtype] / rate for dtype, (rate, _) in rates.items()) / seconds
-    return share, [note for _, note in rates.values() if note] + [TOO_HIGH] * (share > 1)
+    notes = [note for _, note in rates.values() if note]
+    if share > 1:
+        notes.append(TOO_HIGH)
+    return share, notes
 
 
 def with_warnings(share: float, notes: list[str]) -> float:
@@ -68,9 +71,16 @@ def mfu(
 ) -> float:
     """Model FLOPs utilisation, as a fraction, of one device that does the work of ``report`` in ``seconds``.
 
-    >>> mfu(analyze(model, batch, convention="torch", backward=True), step_time, device="H100")
+    Args:
+        report: A count of one step, in the ``torch`` convention.
+        seconds: The time that the step takes.
+        peak: The device's peak in FLOP/s, as one number or by dtype.
+        device: Without ``peak``, the name of the GPU. By default it is the current one.
+        dtype: The dtype whose peak applies.
 
-    ``peak`` is in FLOP/s. Without it, it is that of ``device``, or of the current GPU, in ``dtype``.
+    Example:
+        >>> mfu(analyze(torch.nn.Linear(8, 4), torch.randn(2, 8), convention="torch"), 1.0, peak=256.0)
+        0.5
     """
     if report.convention == "fvcore":
         raise InputError("peaks count a multiply-add as 2, and this report as 1; count with convention='torch'")

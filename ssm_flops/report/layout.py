@@ -105,17 +105,20 @@ def report_document(report: Counts, depth: int, format: str) -> Document:
         ]
         return Document([], [Table(("module", "total", "forward", "backward", "params", "convention"), rows)])
     with_bytes, amount = report.convention == "arithmetic", report.unit[0].upper() + report.unit[1:]
-    traffic = ["Bytes (lower bound)", "FLOPs/byte"] * with_bytes
-    modules = [
-        [line.label, scaled(line.total), share(line.total, report.total)]
-        + [scaled(line.backward)] * bool(report.backward)
-        + ["" if line.params is None else scaled(line.params)]
-        + _intensity(line.total, line.bytes) * with_bytes
-        for line in _Tree(report, fold=True).lines("", depth)
-    ]
+    traffic = ["Bytes (lower bound)", "FLOPs/byte"] if with_bytes else []
+    modules = []
+    for line in _Tree(report, fold=True).lines("", depth):
+        cells = [line.label, scaled(line.total), share(line.total, report.total)]
+        if report.backward:
+            cells.append(scaled(line.backward))
+        cells.append("" if line.params is None else scaled(line.params))
+        if with_bytes:
+            cells += _intensity(line.total, line.bytes)
+        modules.append(cells)
+    backward = ["Backward"] if report.backward else []
     kinds = [[kind, scaled(total), share(total, report.total)] for kind, total in report.by_kind.items() if total]
     tables = [
-        Table(["Module", amount, "Share", *["Backward"] * bool(report.backward), "Params", *traffic], modules),
+        Table(["Module", amount, "Share", *backward, "Params", *traffic], modules),
         Table(["Kind", amount, "Share"], kinds),
     ]
     if with_bytes:
@@ -178,7 +181,7 @@ def comparison_document(reports: Sequence[Counts], format: str) -> Document:
         if report is None:
             return "-"
         held = "" if report.state_bytes is None else f" / {scaled(report.state_bytes, 'B')}"
-        return f"{'>' * bool(report.unsupported)}{scaled(report.total)}{held}"
+        return f"{'>' if report.unsupported else ''}{scaled(report.total)}{held}"
 
     rows = [
         [name, scaled(next(iter(counts.values())).params), *(cell(counts.get(label)) for label in labels)]

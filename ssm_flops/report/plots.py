@@ -44,7 +44,8 @@ def plot_scaling(reports: Sequence[Counts], path: str) -> None:
         "seq_len": "Tokens already seen" if reports[0].input.get("decode") else "Tokens",
     }
     panels = [(key, "total") for key in axes_of if any(key in report.input for report in reports)]
-    panels += [("seq_len", "state_bytes")] * any(report.state_bytes for report in reports)
+    if any(report.state_bytes for report in reports):
+        panels.append(("seq_len", "state_bytes"))
     if not panels:
         raise InputError("--plot needs models that are counted by --size or --seq-len")
     figure, plots = new_figure(len(panels))
@@ -53,7 +54,8 @@ def plot_scaling(reports: Sequence[Counts], path: str) -> None:
         for report in reports:
             if key in report.input and getattr(report, quantity):
                 x = math.sqrt(math.prod(report.input[key])) if key == "size" else report.input[key]
-                curves[report.name + " (incomplete)" * bool(report.unsupported)].append((x, getattr(report, quantity)))
+                label = f"{report.name} (incomplete)" if report.unsupported else report.name
+                curves[label].append((x, getattr(report, quantity)))
         lines = [
             plot.loglog(*zip(*sorted(points), strict=True), marker="os^Dv<>"[index % 7])[0]
             for index, points in enumerate(curves.values())
@@ -70,7 +72,7 @@ def plot_scaling(reports: Sequence[Counts], path: str) -> None:
 
 
 def _tick(x: float, key: str) -> str:
-    for unit, letter in ((2**20, "M"), (2**10, "k")) if key == "seq_len" else ():
-        if x % unit == 0:
+    for unit, letter in ((2**20, "M"), (2**10, "k")):
+        if key == "seq_len" and x % unit == 0:
             return f"{x // unit:.0f}{letter}"
     return f"{x:.0f}"

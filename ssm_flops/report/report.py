@@ -37,7 +37,7 @@ class Report(Counts):
     Example:
         >>> report = count("vim-small")
         >>> report.total, report.by_kind["scan"], report.unsupported
-        (5911526400, 1060429824, {})
+        (5911526400, 1060282368, {})
     """
 
     def require_complete(self) -> Report:

@@ -11,7 +11,7 @@ from ..runtime.blocks import Block
 from ..runtime.patches import Patches, SharedPatches
 from ..shapes import values
 from ..shapes.shape_mode import ShapeMode, current_shape_mode
-from . import devices, imports, saving
+from . import devices, imports, notices, saving
 
 
 def _install(patches: Patches) -> None:
@@ -29,6 +29,7 @@ def stand_in_for_gpu(patches: Patches, model: torch.nn.Module | None = None) -> 
     patches.callback(torch.clear_autocast_cache)  # it may now hold meta casts of real weights
     _PATCHES.hold(patches)
     interception.intercept(patches, model, imports.set_aside_namespaces())
+    notices.silence_fallbacks(patches)
     devices.DeviceMode().enter_until(patches)
 
 

@@ -269,7 +269,7 @@ def _slots(kind: type) -> list[MemberDescriptorType]:
 
 def _is_data(value: object) -> bool:
     """Whether it is an object written in Python, whose attributes are its state."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, (type, ModuleType, enum.Enum, BaseException)) or kind.__module__.startswith(_HANDLES):
         return False
     package = kind.__module__.partition(".")[0]
@@ -277,9 +277,9 @@ def _is_data(value: object) -> bool:
         return package in _STANDARD_DATA and bool(kind.__dictoffset__)
     if not kind.__flags__ & _HEAP_TYPE or type(kind).__module__.startswith("pybind11"):
         return False
-    is_bare = not issubclass(kind, _BUILTIN_BASES) and not _slots(kind) and not (kind.__dictoffset__ and vars(value))
+    has_state = _slots(kind) or (kind.__dictoffset__ and vars(value)) or issubclass(kind, _BUILTIN_BASES)
     # A sentinel is compared by identity.
-    return not (is_bare and _is_defined_in(value, sys.modules.get(kind.__module__)))
+    return bool(has_state) or not _is_defined_in(value, sys.modules.get(kind.__module__))
 
 
 def _is_defined_in(value: object, module: ModuleType | None) -> bool:
