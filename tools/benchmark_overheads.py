@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -23,15 +24,17 @@ def build():
 """
 
 
-def best(run: Callable[[], object], repeats: int = 5) -> float:
-    return min(timeit.repeat(run, number=1, repeat=repeats))
+def best(runs: list[Callable[[], object]], repeats: int) -> list[float]:
+    """The best time of each. They take turns, so that a drift in the machine's speed falls on all."""
+    rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(repeats)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def records() -> None:
-    model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), torch.ones(8)
-    without = best(lambda: ssm_flops.analyze(model, x), 200)
-    model.records = [{"index": index, "label": [0]} for index in range(500_000)]
-    ratio = best(lambda: ssm_flops.analyze(model, x), 200) / without
+    models, x = [nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))) for _ in range(2)], torch.ones(8)
+    models[1].records = [{"index": index, "label": [0]} for index in range(500_000)]
+    without, holding = best([functools.partial(ssm_flops.analyze, model, x) for model in models], 200)
+    ratio = holding / without
     print(f"20 layers that hold 500,000 records, over the same without: {ratio:.2f}")
 
 
@@ -41,12 +44,12 @@ def commands() -> None:
         for source in sources:
             Path(folder, source.partition(":")[0]).write_text(FACTORY)
 
-        def python(*words: str) -> float:
-            return best(lambda: subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True))
+        def python(*words: str) -> Callable[[], object]:
+            return lambda: subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
 
-        torch_alone = python("-c", "import torch")
-        one, four = (python("-m", "ssm_flops", "compare", *sources[:count]) for count in (1, 4))
-        whole = python("-m", "ssm_flops", "count", sources[0])
+        command = functools.partial(python, "-m", "ssm_flops")
+        runs = [python("-c", "import torch"), command("count", sources[0])]
+        torch_alone, whole, one, four = best([*runs, command("compare", sources[0]), command("compare", *sources)], 5)
         print(f"count on a small factory, over importing torch: {whole / torch_alone:.2f}")
         print(f"three more factories in compare, over importing torch: {(four - one) / torch_alone:.2f}")
 

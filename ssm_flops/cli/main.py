@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import sys
 from argparse import Namespace
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if isinstance(error, UnsupportedError) else 2
     except KeyboardInterrupt:
         return 130
+    if argv is None:
+        gc.freeze()  # the process is about to end, and Python would first search all of torch for garbage
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(output.encode(encoding, "replace").decode(encoding), flush=True)

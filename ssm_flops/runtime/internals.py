@@ -372,8 +372,8 @@ def spare_dynamo() -> None:
         return
     code = lazily_disabled(lambda: None).__code__
     for wrapper in gc.get_referrers(code):
-        inner = getattr(wrapper, "__wrapped__", None)
-        if isinstance(inner, FunctionType):
+        if isinstance(wrapper, FunctionType) and wrapper.__closure__ and "fn" in code.co_freevars:
+            inner = wrapper.__closure__[code.co_freevars.index("fn")].cell_contents
             vars(inner)["__dynamo_disable"] = inner
 
 

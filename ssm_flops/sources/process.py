@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.machinery
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 import torch
 
 from ..runtime import internals
+from ..runtime.blocks import Block
 from ..runtime.patches import Patches
 from ..standins import notices
 
@@ -21,9 +23,13 @@ _IN_USE = {"__main__", "torch", "numpy", "ssm_flops", *sys.stdlib_module_names}
 
 def prepare_to_fork() -> None:
     """Imports here what every child would import for itself."""
-    for name in (f"{__package__}.factories", internals.SHAPE_FUNCTIONS):
-        with contextlib.suppress(ImportError), internals.without_dispatch_modes():
-            importlib.import_module(name)
+    with Block() as patches, internals.without_dispatch_modes():
+        if gc.isenabled():  # imports make many objects and little garbage
+            patches.callback(gc.enable)
+            gc.disable()
+        importlib.import_module(f"{__package__}.factories")
+        with contextlib.suppress(ImportError):
+            importlib.import_module(internals.SHAPE_FUNCTIONS)
 
 
 def take_over() -> None:
@@ -35,6 +41,7 @@ def take_over() -> None:
     internals.set_dispatch_modes(())
     internals.set_function_modes(())
     internals.spare_dynamo()
+    gc.freeze()  # a collection would copy every page that it looks at
     notices.silence_fallbacks(Patches())
 
 
