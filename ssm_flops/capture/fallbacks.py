@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -27,9 +27,22 @@ _MARK = "ssm_flops redirect"
 _searched: dict[tuple[int, int, int], list[Mapping[str, Any]]] = {}
 
 
-def _trampoline(*args: Any, **kwargs: Any) -> Any:
-    target: Any = "ssm_flops redirect"
-    return target(args, kwargs)
+@functools.cache
+def _trampoline(free_variables: int) -> CodeType:
+    """Code that calls a constant. Python lets it replace only code with as many free variables."""
+    cells = "".join(f"cell{index}, " for index in range(free_variables))
+    lines = [
+        f"def outer({cells}):",
+        "    def call(*args, **kwargs):",
+        f"        if 0: ({cells})",
+        f"        target = {_MARK!r}",
+        "        return target(args, kwargs)",
+        "    return call",
+    ]
+    namespace: dict[str, Any] = {}
+    exec(compile("\n".join(lines), __file__, "exec"), namespace)
+    code: CodeType = namespace["outer"](*[None] * free_variables).__code__
+    return code
 
 
 def _names() -> set[str]:
@@ -95,15 +108,16 @@ def reroute(patches: Patches, function: Callable[..., Any], route: Route) -> Non
 
     It swaps the function's code, not its name: that reaches every alias, such as ``self.scan = selective_scan_ref``.
     """
-    if not isinstance(function, FunctionType) or function.__closure__:
+    if not isinstance(function, FunctionType):
         return
-    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    code, cells = function.__code__, function.__closure__
+    original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
     original.__kwdefaults__ = function.__kwdefaults__
     target = functools.partial(route, original)
-    template = _trampoline.__code__
+    template = _trampoline(len(code.co_freevars))
     constants = tuple(target if constant == _MARK else constant for constant in template.co_consts)
     patches.set(function, "__signature__", inspect.signature(function))
-    patches.callback(setattr, function, "__code__", function.__code__)
+    patches.callback(setattr, function, "__code__", code)
     function.__code__ = template.replace(co_consts=constants, co_name=function.__name__)
 
 

@@ -59,6 +59,7 @@ set_traced_value: Callable[[torch.Tensor, Any], None] = _private("torch._C._set_
 new_graph: Callable[[], Any] = _private("torch._C.Graph")
 current_node: Callable[[], Any] = _private("torch._C._current_autograd_node", lambda: None)
 current_backward_pass: Callable[[], int] = _private("torch._C._current_graph_task_id")
+next_node_number: Callable[[], int] = _private("torch._C._autograd._get_sequence_nr", lambda: 0)
 StopRecomputation: type[Exception] = _private(
     "torch.utils.checkpoint._StopRecomputationError", type("NeverRaised", (Exception,), {})
 )
@@ -307,6 +308,24 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_id_and_size(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage._cdata, storage.nbytes()
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """Sparse, nested and functorch's tensors do not."""
+    return bool(_C._has_storage(tensor)) and not tensor.is_nested
+
+
+def is_parameter_or_its_view(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else -1
+
+
 def weak_storage(tensor: torch.Tensor) -> StorageWeakRef:
     """While it is held, no other storage gets the same ``storage_id``."""
     return StorageWeakRef(tensor.untyped_storage())
@@ -349,8 +368,10 @@ def drop_compiled_code(kind: type, attributes: dict[str, Any]) -> None:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    attributes = vars(module)
-    return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
+    own, everywhere = vars(module), vars(torch.nn.modules.module)
+    if own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
+        return True
+    return bool(everywhere.get("_global_forward_hooks") or everywhere.get("_global_forward_pre_hooks"))
 
 
 def unregister(library: torch.library.Library) -> None:

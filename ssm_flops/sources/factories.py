@@ -53,6 +53,8 @@ class Built(LiveModel):
             if request.size or request.seq_len or (self._inputs is not None and request.batch != 1):
                 raise InputError("the input is already given, by the factory or --input-shape; it cannot be resized")
             return Sample(self._inputs if self._inputs is not None else self._tensor(request, *self._shape or ()), {})
+        if first is not None and nn.parameter.is_lazy(first.weight):
+            raise InputError("its first layer is lazy, and so does not tell its input; give --input-shape")
         if request.size or (isinstance(first, nn.Conv2d) and not request.seq_len):
             size = request.size or (224, 224)
             channels = first.in_channels if isinstance(first, nn.Conv2d) else 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+
+from .kinds import is_data
 
 if TYPE_CHECKING:
     from .models import StandIns
@@ -36,7 +39,17 @@ class Closures:
             return self._stand_ins.begun(value)
         if type(value).__module__.startswith("torch.nn."):  # such as the hook of weight_norm
             return self._stand_ins.begun(value)
+        if is_data(value) and any(
+            isinstance(each, torch.nn.Module) for each in getattr(value, "__dict__", {}).values()
+        ):
+            return self._holding_stand_ins(value)
         return self._bound(value, self.callback)
+
+    def _holding_stand_ins(self, owner: object) -> object:
+        """For a hook's object that holds the model, through which it could write to it."""
+        duplicate = self._stand_ins.remember(owner, copy.copy(owner))
+        vars(duplicate).update({name: self.callback(each) for name, each in vars(owner).items()})
+        return duplicate
 
     def _state(self, value: Any) -> Any:
         if type(value) is FunctionType and not self._stand_ins.has(value):

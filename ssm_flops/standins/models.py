@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import enum
 import functools
 import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -27,25 +26,16 @@ from ..runtime.patches import Patches
 from ..shapes import draws
 from . import deferred, namesakes
 from .closures import Closures
+from .kinds import BUILTIN_BASES, is_data, slots
 
 Value = TypeVar("Value")
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 
 _ATOMS = {bool, int, float, complex, str, bytes, type(None), type, range, torch.dtype, torch.device, torch.Size}
-_BUILTIN_BASES = (OrderedDict, dict, list, set, deque)
-_HEAP_TYPE = 1 << 9
-# Their objects are handles on something outside the model, such as a log, a file or a process group.
-_HANDLES = (
-    "mmengine.logging",
-    "mmengine.visualization",
-    "torch.distributed.device_mesh",
-    "torch._dynamo",
-    "torch._ops",
-)
-_STANDARD_DATA = {"argparse", "collections", "functools", "types"}
 _COPIED_BY_THEMSELVES = ("random", "numpy.random", "array", "itertools")
 _MOST_ITEMS = 256  # a longer container is copied when it is used
-_MOST_OBJECTS = 2000  # and so is any container, after this many objects of one module
+_FEW_ITEMS, _MOST_OBJECTS = 8, 2000  # and so is one of more than a few, after this many objects of one attribute
+_MOST_PLAIN_ITEMS = 50_000  # numbers and names, which are copied at once
 _LARGEST_ARRAY = 2**20
 
 
@@ -131,7 +121,7 @@ class StandIns:
         special = self._special(value)
         if special is not None:
             return self.remember(value, special)
-        return self._shell(value) if _is_data(value) else value
+        return self._shell(value) if is_data(value) else value
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         duplicate = self.remember(tensor, self._substitute(tensor))
@@ -140,11 +130,26 @@ class StandIns:
         return duplicate
 
     def _container(self, container: Any) -> Any:
-        is_large = len(container) > _MOST_ITEMS or (container and self._objects > _MOST_OBJECTS)
+        if isinstance(container, set) and len(container) > _MOST_ITEMS:  # C code would read a deferred one as empty
+            return self.remember(container, container.copy())
+        if _has_plain_items(container):
+            return self.remember(container, container.copy())
+        is_large = len(container) > _MOST_ITEMS or (len(container) > _FEW_ITEMS and self._objects > _MOST_OBJECTS)
         # torch reads a list of tensors without calling its methods.
         if is_large and not (isinstance(container, list) and isinstance(container[0], torch.Tensor)):
-            return self.remember(container, deferred.deferred(container, self.of))
+            later = self.remember(container, deferred.deferred(container, self.of))
+            if type(container) is dict:  # and json takes a dict with no storage for empty
+                first = next(iter(container))
+                later[self._key(first)] = self.begun(container[first])
+            return later
         return self._begin(container, deferred.empty_like(container, type(container)))
+
+    def _key(self, key: object) -> object:
+        """One that is hashed by its contents stays, since its copy has none yet."""
+        if type(key) is tuple:
+            return tuple(map(self._key, key))
+        by_identity = isinstance(key, (nn.Module, torch.Tensor)) or type(key).__hash__ is object.__hash__
+        return self.begun(key) if by_identity else key
 
     def _tuple(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
         if type(items) is tuple and len(items) > _MOST_ITEMS and not isinstance(items[0], torch.Tensor):
@@ -174,7 +179,11 @@ class StandIns:
             local = threading.local()
             self._unfilled.append((vars(value), vars(local)))
             return local
-        if kind in (bytearray, weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet):
+        if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+            return kind({self._key(key): self.begun(item) for key, item in value.items()})
+        if kind is weakref.WeakSet:
+            return kind(map(self._key, value))
+        if kind is bytearray:
             return value.copy()
         numpy = sys.modules.get("numpy")
         if numpy and issubclass(kind, numpy.ndarray):
@@ -204,13 +213,15 @@ class StandIns:
 
     def _shell(self, value: object) -> object:
         kind = type(value)
-        base: Any = next((base for base in _BUILTIN_BASES if issubclass(kind, base)), object)
+        base: Any = next((base for base in BUILTIN_BASES if issubclass(kind, base)), object)
         if kind.__module__ == "types":
             base = kind
         try:
             duplicate = base.__new__(kind)
         except TypeError:  # part of it is compiled
             return value
+        if isinstance(value, deque):
+            deque.__init__(duplicate, (), value.maxlen)
         if hasattr(kind, "__del__"):
             self._finalised.append(duplicate)
         return self._begin(value, duplicate)
@@ -227,16 +238,17 @@ class StandIns:
         elif kind not in deferred.KINDS and kind.__dictoffset__:
             state = _attributes(original).copy()
             _attributes(duplicate).update({name: self.begun(value) for name, value in state.items()})
-        for slot in _slots(kind):
+        for slot in slots(kind):
             with contextlib.suppress(AttributeError):  # it is empty, or read-only
                 slot.__set__(duplicate, self.begun(slot.__get__(original)))
-        base: Any = next((base for base in _BUILTIN_BASES if issubclass(kind, base)), None)
+        base: Any = next((base for base in BUILTIN_BASES if issubclass(kind, base)), None)
         if base in (OrderedDict, dict):
             for key, item in list(base.items(original)):
-                base.__setitem__(duplicate, self.begun(key), self.begun(item))
+                base.__setitem__(duplicate, self._key(key), self.begun(item))
+        elif base is set:
+            set.update(duplicate, [self._key(item) for item in list(set.__iter__(original))])
         elif base is not None:
-            add_all = base.update if base is set else base.extend
-            add_all(duplicate, [self.begun(item) for item in list(base.__iter__(original))])
+            base.extend(duplicate, [self.begun(item) for item in list(base.__iter__(original))])
 
     def _fill_module(self, original: nn.Module, duplicate: nn.Module) -> None:
         state = _attributes(original).copy()
@@ -256,34 +268,16 @@ class StandIns:
         _attributes(duplicate).update(state)
 
 
+def _has_plain_items(container: Any) -> bool:
+    if len(container) > _MOST_PLAIN_ITEMS:
+        return False
+    values = container.values() if isinstance(container, dict) else ()
+    return _ATOMS.issuperset(map(type, container)) and _ATOMS.issuperset(map(type, values))
+
+
 def _attributes(value: object) -> dict[str, Any]:
     found: dict[str, Any] = object.__getattribute__(value, "__dict__")
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[MemberDescriptorType]:
-    members = (member for base in kind.__mro__ for name, member in vars(base).items() if not name.startswith("__"))
-    return [member for member in members if type(member) is MemberDescriptorType]
-
-
-def _is_data(value: object) -> bool:
-    """Whether it is an object written in Python, whose attributes are its state."""
-    kind: Any = type(value)
-    if issubclass(kind, (type, ModuleType, enum.Enum, BaseException)) or kind.__module__.startswith(_HANDLES):
-        return False
-    package = kind.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names and _is_defined_in(kind, sys.modules.get(kind.__module__)):
-        return package in _STANDARD_DATA and bool(kind.__dictoffset__)
-    if not kind.__flags__ & _HEAP_TYPE or type(kind).__module__.startswith("pybind11"):
-        return False
-    has_state = _slots(kind) or (kind.__dictoffset__ and vars(value)) or issubclass(kind, _BUILTIN_BASES)
-    # A sentinel is compared by identity.
-    return bool(has_state) or not _is_defined_in(value, sys.modules.get(kind.__module__))
-
-
-def _is_defined_in(value: object, module: ModuleType | None) -> bool:
-    return module is not None and any(known is value for known in list(vars(module).values()))
 
 
 def _without_finaliser(kind: type) -> type:

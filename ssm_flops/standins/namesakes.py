@@ -25,4 +25,4 @@ def declare(patches: Patches, stand_in: object, original: object) -> None:
     """The two are equal, until ``patches`` is closed."""
     _EQUALITY.hold(patches)
     patches.callback(_originals.pop, id(stand_in), None)
-    _originals[id(stand_in)] = original, stand_in
+    _originals[id(stand_in)] = _original(original), stand_in

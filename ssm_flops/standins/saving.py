@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,14 @@ from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches
 from ..shapes.shape_mode import current_shape_mode
 
+# These read the tensors' memory themselves, or copy them first, which leaves no data even for real ones.
+_OTHER_SAVERS = (
+    ("torch.jit", "save"),
+    ("torch.jit", "RecursiveScriptModule.save"),
+    ("torch.export", "save"),
+    ("safetensors.torch", "save_file"),
+)
+
 
 def _refusal() -> StandInError:
     return StandInError(
@@ -24,6 +33,12 @@ def _refusal() -> StandInError:
 
 def _save(original: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     if current_shape_mode() and any(tensor.is_meta for tensor in tensors_anywhere_in((args, kwargs))):
+        raise _refusal()
+    return original(*args, **kwargs)
+
+
+def _refuse(original: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    if current_shape_mode():
         raise _refusal()
     return original(*args, **kwargs)
 
@@ -39,3 +54,6 @@ def install(patches: Patches) -> None:
 
     patches.set(torch.Tensor, "__reduce_ex__", for_pickle)
     reroute(patches, torch.serialization.save, _save)
+    for module, path in _OTHER_SAVERS:
+        if module in sys.modules:
+            reroute(patches, functools.reduce(getattr, path.split("."), sys.modules[module]), _refuse)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 import pickle
 import random
@@ -15,6 +16,7 @@ import weakref
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -39,6 +41,11 @@ class Holder(nn.Module):
 @dataclasses.dataclass(slots=True)
 class Slotted:
     value: object = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: int
 
 
 class Bare:
@@ -71,6 +78,7 @@ STATE = {
     "a long tuple": (lambda: tuple(records()), lambda held, x: [each.clear() for each in held]),
     "a long dict": (lambda: dict(enumerate(records())), lambda held, x: (held[5].clear(), held.pop(7).clear())),
     "a long set": (lambda: set(range(1000)), lambda held, x: held.remove(5)),
+    "keys that are hashed by value": (lambda: {(Frozen(1),): []}, lambda held, x: held[Frozen(1),].append(x)),
     "a counter": (itertools.count, lambda held, x: next(held)),
     "Python's generator": (lambda: random.Random(0), lambda held, x: held.random()),
     "NumPy's generator": (lambda: np.random.default_rng(0), lambda held, x: held.random()),
@@ -141,6 +149,50 @@ def test_an_item_of_a_generator_is_not_used_up():
     with pytest.raises(InputError, match="generator"):
         analyze(model, torch.ones(4))
     assert next(model.held) == 0
+
+
+class Mode:
+    def __init__(self, name):
+        self.name = name
+
+
+FULL = Mode("full")
+
+
+class Window(collections.deque):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("held", "is_right"),
+    [
+        (FULL, lambda held, x: held is FULL),
+        ([1] * 300, lambda held, x: len(torch.ones(300).split(held)) == 300),
+        (set(range(300)), lambda held, x: len(set(held)) == 300),
+        (dict(enumerate(records())), lambda held, x: len(json.loads(json.dumps(held))) == 1000),
+        (Window([1], maxlen=1), lambda held, x: held.maxlen == 1),
+    ],
+)
+def test_the_stand_in_reads_as_the_model_does(held, is_right):
+    answers = []
+    analyze(Holder(held, lambda held, x: answers.append(is_right(held, x))), torch.ones(4))
+    assert answers == [True]
+
+
+def test_a_hook_that_holds_the_model():
+    class Tap:
+        def __init__(self, model):
+            self.model, self.seen = model, []
+
+        def __call__(self, module, args, output):
+            self.model.held.append(output)
+            self.seen.append(names[module])
+
+    model = Holder([], lambda held, x: None)
+    names, tap = {model.layer: "layer"}, Tap(model)
+    model.layer.register_forward_hook(tap)
+    assert ssm_flops.count(model, input_shape=[4]).total == 16
+    assert (model.held, tap.seen) == ([], ["layer"])
 
 
 def running_total():
@@ -349,8 +401,10 @@ def test_the_cache_of_autocast():
 def test_saving_inside_the_block_keeps_the_file(tmp_path):
     model, file = nn.Linear(4, 4), tmp_path / "weights.pth"
     file.write_text("precious")
+    scripted = torch.jit.script(model)
+    savers = [torch.save, safetensors.torch.save_file, lambda state, _: pickle.dumps(state)]
     with ssm_flops.shape_only():
-        for save in (torch.save, lambda state, _: pickle.dumps(state)):
+        for save in (*savers, lambda _, file: torch.jit.save(scripted, file), lambda _, file: scripted.save(file)):
             with pytest.raises(StandInError, match="save outside"):
                 save(model.state_dict(), file)
     assert file.read_text() == "precious"
