@@ -34,6 +34,22 @@ def count(model, *inputs, **options):
     return analysis.total()
 
 
+ROUTES = ("analyze", "counter", "plugin")
+
+
+def by_route(route, model, *inputs, **options):
+    """The total, and what is listed as not counted."""
+    if route == "plugin":
+        analysis = traced(model, *inputs, **options)
+        return analysis.total(), dict(analysis.unsupported_ops())
+    if route == "counter":
+        with ssm_flops.FlopCounter(model, **options) as counter:
+            model(*inputs)
+        return counter.total, counter.report.unsupported
+    report = ssm_flops.analyze(model, inputs, **options)
+    return report.total, report.unsupported
+
+
 def spec(*shape, **fields):
     return TensorSpec(shape, **fields)
 

@@ -1,8 +1,9 @@
-# The releases that docs/kernels.md names. flash-attn-4 comes last, since it replaces a folder of flash-attn.
+# The releases that docs/kernels.md names. flash-attn-4 comes after flash-attn, a folder of which it replaces.
 KERNEL_PACKAGES=(
   "mamba-ssm==2.3.2.post1 causal-conv1d==1.7.0 flash-attn==2.8.3.post2 xformers==0.0.32.post2
    fla-core==0.6.2 flash-linear-attention==0.6.2"
   "flash-attn-4==4.0.0b43"
+  "mambapy==1.2.0 s5-pytorch==0.2.1 minGRU-pytorch==0.2.1 torchao==0.18.0 bitsandbytes==0.50.2"
 )
 
 # make_environment FOLDER PYTHON PACKAGES KERNEL_PACKAGES...

@@ -14,15 +14,12 @@ import torch
 
 from ..kernels import OPS, table
 from ..kernels.matching import CallableSignature, Match, match
-from ..runtime import internals
 from ..runtime.patches import Patches
 
 Redirect = Callable[[Match, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 Route = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _WITHOUT_KERNELS = {"torch", "numpy", "sympy", "mpmath", "scipy", "pandas", "matplotlib", *sys.stdlib_module_names}
-# The parameter that holds the decay, in Mamba and its copies, S4, RWKV and RecurrentGemma.
-_DECAYS = {"A_log", "A_logs", "a_log", "log_A", "log_A_real", "time_decay", "recurrent_param"}
 _MARK = "ssm_flops redirect"
 _searched: dict[tuple[int, int, int], list[Mapping[str, Any]]] = {}
 
@@ -96,11 +93,15 @@ def _innermost(wrapper: Any, name: str, depth: int = 6) -> Iterator[FunctionType
 
 
 def _redirect(function: FunctionType, patches: Patches, redirect: Redirect) -> None:
-    if "__signature__" in vars(function):
+    if is_rerouted(function):
         return
     found = match(f"{function.__name__}()", function.__module__ or "", CallableSignature.of(function))
     if found is not None:
         reroute(patches, function, functools.partial(redirect, found))
+
+
+def is_rerouted(function: Callable[..., Any]) -> bool:
+    return getattr(getattr(function, "__code__", None), "co_filename", None) == __file__
 
 
 def reroute(patches: Patches, function: Callable[..., Any], route: Route) -> None:
@@ -119,8 +120,3 @@ def reroute(patches: Patches, function: Callable[..., Any], route: Route) -> Non
     patches.set(function, "__signature__", inspect.signature(function))
     patches.callback(setattr, function, "__code__", code)
     function.__code__ = template.replace(co_consts=constants, co_name=function.__name__)
-
-
-def runs_a_scan(module: torch.nn.Module) -> bool:
-    """A scan under a name that we do not know is mostly elementwise ops, and would be counted as next to nothing."""
-    return any(name in _DECAYS for name, _ in internals.own_tensors(module)[0].items())

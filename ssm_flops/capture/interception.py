@@ -22,9 +22,9 @@ from ..runtime.containers import tensors_in
 from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches, SharedPatches
 from ..runtime.threads import setting
-from ..shapes import block_masks, specs
+from ..shapes import block_masks, specs, values
 from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
-from . import fallbacks, fast_paths, functions, nodes
+from . import fallbacks, fast_paths, functions, higher_order, nodes, vetting
 from .functions import FunctionClass
 from .launches import outside_block, watch_triton
 from .watchers import Job, TraceListener, local, watchers
@@ -62,11 +62,12 @@ class _Invocation:
         self.own_code: Callable[[], Any] = functools.partial(run, *args, **kwargs)
         self.arguments = args, kwargs
         self.job = Job()
+        self._bound = found.bind(args, kwargs) if found else {}
         if found:
             masked = any(source.options.masked for source in (*self.watchers, self.trace) if source)
             options = Options(causal="masked" if masked else "dense")
             with internals.tracing_suspended():
-                call = specs.call_of(found.op, found.bind(args, kwargs), options)
+                call = specs.call_of(found.op, self._bound, options)
                 call = block_masks.described(call, options)
             if found.accepts(call, options):
                 self.job = Job(found.op, call)
@@ -79,6 +80,7 @@ class _Invocation:
         op, call = self.job.op, self.job.call
         proceed = self.own_code
         if self.on_shapes and op and call and op.kernel.outputs:
+            values.forget([tensor for name, tensor in self._bound.items() if name in op.kernel.writes])
             proceed = functools.partial(specs.materialise, op.kernel.outputs(call))
         elif op or (self.trace and self.name in self.trace.claimed) or any(self.name in w.ruled for w in self.watchers):
             proceed = functools.partial(_as_one_kernel, proceed)
@@ -127,6 +129,9 @@ def _wrap_forward(function: FunctionClass, forward: Callable[..., Any]) -> Calla
         context = args[:1] if functions.takes_context(function) else ()
         args = args[len(context) :]
         found = match_function(function, next(filter(None, choices), None))
+        is_never_run = found and found.op.is_free_by_name and found.op.kernel.outputs and current_shape_mode()
+        if is_never_run and vetting.does_work(function, forward, args, kwargs):
+            found = None
         invocation = _Invocation(name, found, functools.partial(forward, *context), args, kwargs)
         result = invocation.run()
         if context:
@@ -171,10 +176,31 @@ def call_function(found: Match, run: Callable[..., Any], args: tuple[Any, ...], 
     return nodes.as_node(invocation.name, invocation.tensors, body)
 
 
+def follow_rules(patches: Patches, functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Catches these plain functions and methods, by name, for the watchers whose user has a rule for them."""
+    _HOOK.hold(patches)
+    with _HOOK.lock:
+        for name, function in functions.items():
+            if not fallbacks.is_rerouted(function):
+                fallbacks.reroute(_HOOK.patches, function, functools.partial(_call_ruled, name))
+
+
+def _call_ruled(name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    forced = next((watcher.forced[name] for watcher in watchers() if name in watcher.forced), None)
+    if forced and (found := match(name, "", CallableSignature.of(run), forced)):
+        return call_function(found, run, args, kwargs)
+    if not any(name in watcher.ruled for watcher in watchers()):
+        return run(*args, **kwargs)
+    if "." in name and next(iter(CallableSignature.of(run).names), None) in ("self", "cls"):
+        run, args = functools.partial(run, args[0]), args[1:]
+    return _Invocation(name, None, run, args, kwargs).run()
+
+
 def _install(patches: Patches) -> None:
     functions.hook(patches, "forward", _wrap_forward)
     functions.hook(patches, "setup_context", _wrap_setup_context)
     internals.stop_compiling(patches)
+    higher_order.install(patches, _is_wanted)
     checkpoint: Any = CheckpointFunction.apply
 
     def inlined(block: Callable[..., Any], keep_random_state: bool, *args: Any) -> Any:

@@ -9,15 +9,18 @@ from typing import Any
 
 from ..core.errors import StandInError, UnsupportedError
 from ..runtime import internals
+from ..runtime.containers import tensors_in
 from ..runtime.patches import Patches
+from ..shapes import values
 from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
 from .watchers import local, watchers
 
 
-def launch(name: str, run: Callable[[], Any] | None) -> Any:
+def launch(name: str, run: Callable[[], Any] | None, arguments: object) -> Any:
     """A Triton kernel is started. ``run`` is None for a stand-in."""
     if current_shape_mode():
         if local.inside_kernel:
+            forget_outputs(arguments)
             return None  # the kernel around it has a price, and its own code has made the outputs
         raise UnsupportedError(f"the Triton kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
     if run is None:
@@ -28,6 +31,11 @@ def launch(name: str, run: Callable[[], Any] | None) -> Any:
         if local.trace and internals.tracing_state():
             local.trace.kernel_launched(name)
     return run()
+
+
+def forget_outputs(arguments: object) -> None:
+    """A kernel may write to any argument that holds a constant, such as zeros. Lengths and indices it only reads."""
+    values.forget([tensor for tensor in tensors_in(arguments) if values.may_be_an_output(tensor)])
 
 
 def outside_block(name: str) -> StandInError:
@@ -50,6 +58,6 @@ def watch_triton(patches: Patches) -> None:
         while not hasattr(inner, "__name__") and hasattr(inner, "fn"):
             inner = inner.fn
         name = getattr(inner, "__name__", "triton")
-        return lambda *args, **kwargs: launch(name, lambda: original(kernel, grid)(*args, **kwargs))
+        return lambda *args, **kwargs: launch(name, lambda: original(kernel, grid)(*args, **kwargs), (args, kwargs))
 
     patches.set(interface, "__getitem__", with_grid)

@@ -49,6 +49,10 @@ class Watcher(internals.DispatchMode):
         """A Function that the table does not price is called."""
         raise NotImplementedError
 
+    def dearest(self, branches: Sequence[Callable[..., Any]], operands: Sequence[object]) -> Callable[..., Any]:
+        """Which branch of a ``torch.cond`` to count, when its condition cannot be read."""
+        return branches[0]
+
     def exported(self, tensor: torch.Tensor) -> None:
         """The values of this tensor have been handed to NumPy."""
         raise NotImplementedError

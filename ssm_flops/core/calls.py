@@ -11,7 +11,7 @@ from .errors import ShapeError
 Shape = tuple[int, ...]
 
 _WIDTHS = {"complex128": 16, "complex64": 8, "float64": 8, "int64": 8, "float16": 2, "bfloat16": 2, "int16": 2}
-_ONE_BYTE = ("bool", "int8", "uint8", "float8")
+_ONE_BYTE = ("bool", "int8", "uint8", "float8", "qint8", "quint8")
 
 
 class TensorSpec(NamedTuple):
@@ -23,6 +23,7 @@ class TensorSpec(NamedTuple):
         requires_grad: Whether a backward pass works out its gradient.
         values: The numbers in a tensor of lengths, where they can be read.
         kept: How many entries of a mask let a pair through, where they can be read.
+        stored: How many entries a sparse tensor has.
 
     Example:
         >>> TensorSpec((2, 3), "bfloat16").nbytes
@@ -34,6 +35,7 @@ class TensorSpec(NamedTuple):
     requires_grad: bool = False
     values: tuple[int, ...] | None = None
     kept: int | None = None
+    stored: int | None = None
 
     @property
     def numel(self) -> int:
@@ -43,7 +45,13 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size of the data."""
-        return self.numel * (1 if self.dtype.startswith(_ONE_BYTE) else _WIDTHS.get(self.dtype, 4))
+        entries = self.numel if self.stored is None else self.stored
+        return entries * (1 if self.dtype.startswith(_ONE_BYTE) else _WIDTHS.get(self.dtype, 4))
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether its dtype is."""
+        return self.dtype.startswith("complex")
 
     def like(self, *shape: int, dtype: str | None = None) -> TensorSpec:
         """A new tensor of that ``shape``, and of ``dtype`` or else the dtype of this one."""

@@ -18,6 +18,7 @@ from ..report import Report
 from ..runtime import internals
 from ..runtime.blocks import Block
 from ..runtime.containers import mapped, tensors_in
+from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches
 from ..runtime.threads import ThreadState
 from ..shapes import specs
@@ -30,6 +31,7 @@ from .backward import run_backward
 from .recorder import Recorder
 from .rules import ExtraRules, Rules
 from .scopes import Ignored, Modules, ignored_items
+from .set_up import SetUp, steady_report
 from .substitutes import Substitutes
 
 # The first try freezes the weights, which is quicker, and shares large arrays. These errors say that it cannot.
@@ -75,7 +77,7 @@ def analyze(
         raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}; FlopCounter counts any code")
     if (inputs is None) == (input_shape is None):
         raise InputError("give either `inputs` or `input_shape`")
-    options, rules = Options(convention, scan, causal), ExtraRules(extra_rules)
+    options, rules = Options(convention, scan, causal), ExtraRules(extra_rules, model)
     count = _Count(model, inputs, input_shape, options, rules, ignored_items(extra_ignore_modules), backward, real)
     try:
         report = count.run(thorough=backward)
@@ -105,7 +107,7 @@ class _Count:
         with Block() as patches:
             patches.callback(ThreadState().restore)
             internals.set_dispatch_modes(())
-            mode = RealMode() if self.real else ShapeMode()
+            mode = RealMode() if self.real else ShapeMode(is_one_pass=True)
             if isinstance(mode, ShapeMode) and not is_inside_block:
                 patches.callback(mode.made.settle, self._device())
                 imports.keep_fallbacks(patches)
@@ -122,10 +124,8 @@ class _Count:
             inputs = self.inputs if self.input_shape is None else _sample(self.model, self.input_shape, self.real)
             arguments = _arguments(inputs)
             given = {"shapes": [list(specs.spec_of(tensor).shape) for tensor in tensors_in(arguments)]}
-        substitutes = Substitutes(mode, arguments, weights_learn=thorough)
-        stand_ins = StandIns(patches, substitutes, copies_arrays=thorough or self.real)
-        mapped(arguments, FunctionType, stand_ins.keep)  # a callback belongs to the caller
-        model, (args, kwargs) = stand_ins.of(self.model), stand_ins.of(arguments)
+        stand_ins = self._stand_ins(patches, mode, arguments, thorough)
+        model, copies = stand_ins.of(self.model), stand_ins.of(arguments)
         modules = Modules(model, [stand_ins.of(item) for item in self.ignored])
         if self.real:
             intercept(patches, model)
@@ -137,10 +137,29 @@ class _Count:
         recorder.start(patches)
         if self.backward:  # otherwise it stays as it is, since some layers choose their kernel by it
             torch.set_grad_enabled(True)
-        output = model(*args, **kwargs)
+        set_up = SetUp(mode, stand_ins)
+        self._call(model, copies, mode)
+        has_set_itself_up = set_up.is_possible(model, recorder.flows)
+        first = recorder.report(given)
+        if not has_set_itself_up:
+            return first
+        recorder.reset()
+        try:  # on new copies of the inputs, since the first pass may have added to a cache among them
+            self._call(model, self._stand_ins(patches, type(mode)(), arguments, thorough).of(arguments), mode)
+        except Exception:  # it runs only once, then
+            return first
+        return steady_report(first, recorder.report(given))
+
+    def _stand_ins(self, patches: Patches, mode: ShapeMode | RealMode, arguments: object, thorough: bool) -> StandIns:
+        substitutes = Substitutes(mode, arguments, weights_learn=thorough)
+        stand_ins = StandIns(patches, substitutes, copies_arrays=thorough or self.real)
+        mapped(arguments, FunctionType, stand_ins.keep)  # a callback belongs to the caller
+        return stand_ins
+
+    def _call(self, model: nn.Module, arguments: tuple[Arguments, Keywords], mode: ShapeMode | RealMode) -> None:
+        output = model(*arguments[0], **arguments[1])
         if self.backward:
             run_backward(output, mode)
-        return recorder.ledger.report(modules.name, given, modules.parameter_counts())
 
 
 def _arguments(inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:

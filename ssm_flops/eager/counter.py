@@ -9,7 +9,7 @@ from torch import nn
 from ..capture.interception import intercept
 from ..core import Options
 from ..core.errors import InputError
-from ..report import Ledger, Report
+from ..report import Report
 from ..runtime.blocks import Block
 from ..runtime.patches import Patches
 from .recorder import Recorder
@@ -51,7 +51,7 @@ class FlopCounter(Block):
         if model is not None and not isinstance(model, nn.Module):
             raise InputError(f"expected a torch.nn.Module or None, but got {type(model).__name__}")
         modules = Modules(model, ignored_items(extra_ignore_modules))
-        self._recorder = Recorder(Options(convention, scan, causal), modules, ExtraRules(extra_rules))
+        self._recorder = Recorder(Options(convention, scan, causal), modules, ExtraRules(extra_rules, model))
         self._model, self._strict = model, strict
 
     def __enter__(self) -> FlopCounter:
@@ -70,13 +70,12 @@ class FlopCounter(Block):
 
     def reset(self) -> None:
         """Forget what has been counted."""
-        self._recorder.ledger = Ledger(self._recorder.options)
+        self._recorder.reset()
 
     @property
     def report(self) -> Report:
         """All that has been counted so far."""
-        modules = self._recorder.modules
-        return self._recorder.ledger.report(modules.name, {}, modules.parameter_counts())
+        return self._recorder.report({})
 
     @property
     def total(self) -> int:

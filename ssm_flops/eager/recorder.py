@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,11 +14,16 @@ import torch
 from torch import nn
 
 from ..capture import composites
+from ..capture.charges import FREE, Charges, RememberedCharges
+from ..capture.interception import follow_rules
+from ..capture.vetting import misnamed
 from ..capture.watchers import Job, Watcher, on_unwatched, watchers
-from ..core import Call, Options
+from ..core import Call, Options, Part
 from ..kernels import Op, price, table
+from ..kernels.parts import as_complex
 from ..kernels.table import traffic
-from ..report.ledger import BACKWARD, RECOMPUTE, Charge, Ledger
+from ..report import Report
+from ..report.ledger import BACKWARD, RECOMPUTE, Charge, Ledger, Phase, charges
 from ..runtime import internals
 from ..runtime.containers import tensors_in, tensors_of_output
 from ..runtime.internals import Arguments, Keywords, Node, Operator
@@ -28,18 +34,21 @@ from ..shapes.real_mode import RealMode
 from ..shapes.shape_mode import ShapeMode
 from ..standins.models import StandIns
 from . import scopes
-from .charges import RememberedCharges
+from .flows import Flows
 from .opaque import OpaqueWork
 from .phases import ROOT, Phases, grad_fns
+from .positions import PACKED_BY_POSITIONS, packs_sequences
 from .rules import ExtraRules
-from .scopes import Modules
+from .scopes import Modules, Scope
 
 # Their backward pass is plain products, which are counted as they run.
 _PRODUCTS = ("linear", "matmul", "einsum", "tensordot")
-_BETWEEN_ACTIVATIONS = ("matmul", "einsum", "bmm", "baddbmm")
+_LIFT = torch.ops.aten.lift_fresh.default  # a view, of what torch.tensor() has just made
 _MADE_OF_OPS = ("multi_head_attention", "encoder_layer")
 _PIECES = {"aten::mm", "aten::addmm", "aten::bmm"}
-_UNSEEN_MASK = "Attention that is written as plain products shows no mask, so all its query-key pairs are counted."
+# The backward pass of these forms an outer product with a plain multiply.
+_VECTOR_PRODUCTS = ("MvBackward0", "AddmvBackward0", "DotBackward0", "VdotBackward0")
+_DEARER_BRANCH = "The condition of a torch.cond depends on activations, so its dearer branch is counted."
 
 
 class Recorder(Watcher):
@@ -59,7 +68,7 @@ class Recorder(Watcher):
         self.options, self.modules = options, modules
         self.shape_mode = mode if isinstance(mode, ShapeMode) else None
         self.forced, self.ruled = rules.kernels, frozenset(rules.functions)
-        self.ledger, self.phases = Ledger(options), Phases()
+        self.ledger, self.phases, self.flows = Ledger(options), Phases(), Flows(options)
         self._mode, self._stand_ins = mode, stand_ins
         self._rules, self._prices, self._thread = rules, RememberedCharges(options), self.phases.thread
         self._ops: dict[Operator, OpInfo] = {}
@@ -67,7 +76,7 @@ class Recorder(Watcher):
         self._opaque = OpaqueWork(self.unknown_launch, self._place)
         self._is_on, self._home = False, threading.get_ident()
         self._hidden_work = 0
-        self._explained = 0  # scans, and work that may be one: what the user prices, and what is reported as unknown
+        self._used_rules: set[str] = set()
 
     def start(self, patches: Patches) -> None:
         """Records until ``patches`` is closed."""
@@ -79,6 +88,9 @@ class Recorder(Watcher):
         patches.set(self, "_is_on", True)
         self._home = threading.get_ident()
         self.phases.recover()
+        self.flows.skip_nodes()
+        if self._rules.plain_functions:
+            follow_rules(patches, self._rules.plain_functions)
         self.enter_until(patches)
 
     def __torch_dispatch__(
@@ -86,7 +98,7 @@ class Recorder(Watcher):
     ) -> Any:
         kwargs = kwargs or {}
         if self._table_version != table.version:
-            self._ops, self._prices, self._table_version = {}, RememberedCharges(self.options), table.version
+            self._ops, self._table_version = {}, table.version
         op = self._ops.get(func) or self._learn(func)
         if op is None:  # an op that takes functions, such as torch.cond
             self.unknown_launch(f"higher_order::{func.name()}")
@@ -107,14 +119,37 @@ class Recorder(Watcher):
             self._hidden_work += op.entry is not None and not op.entry.kernel.free
         elif schema.name in self.ruled:
             self._book_by_rule(schema.name, args, kwargs, result)
-        elif not schema.is_view:
+        elif not schema.is_view or func is _LIFT:
             self._opaque.see(op, tensors, args, kwargs, result)
             priced = self._prices.of_op(func, op, key, args, kwargs, result)
             if priced is None:
                 self.unknown_launch(schema.name)
-            elif priced.forward:
-                self._book(priced.forward, priced.assumptions, tensors, priced.recompute)
+            self._book_op(op, priced or FREE, tensors, args, kwargs, result)
         return result
+
+    def _book_op(
+        self, op: OpInfo, priced: Charges, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords, result: Any
+    ) -> list[Charge]:
+        phase, scope = self.phases.now()
+        if phase is BACKWARD:
+            is_outer = op.schema.name == "aten::mul" and internals.current_node().name() in _VECTOR_PRODUCTS
+            if is_outer and len(tensors) == 2:
+                product = Part.product("mv", "linear", result.numel(), dots=result.numel())
+                priced = Charges(
+                    charges([as_complex(product) if result.is_complex() else product], "forward", self.options), []
+                )
+            return self._book(priced, phase, scope)
+        booked = self._book(priced, phase, scope)
+        self.flows.note(self.flows.tape.add_op(op, tensors, args, kwargs, result, priced.macs), scope, phase, booked)
+        return booked
+
+    def _book_kernel(self, name: str, priced: Charges, tensors: Sequence[torch.Tensor], result: object) -> None:
+        phase, scope = self.phases.now()
+        booked = self._book(priced, phase, scope)
+        if phase is not BACKWARD:
+            with internals.without_function_modes():
+                event = self.flows.tape.add_kernel(name, tensors, result, is_free=not priced.macs)
+            self.flows.note(event, scope, phase, booked)
 
     def _run_for_real(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
@@ -134,6 +169,7 @@ class Recorder(Watcher):
         if internals.is_higher_order(func):
             return None
         op = meta_ops.info(func)
+        self._used_rules.add(op.schema.name)
         return self._ops.setdefault(func, op._replace(entry=self.forced.get(op.schema.name, op.entry)))
 
     def module(self, module: nn.Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
@@ -151,11 +187,10 @@ class Recorder(Watcher):
         if builds_graph:
             self.phases.assign(tensors_in((args, kwargs)), caller or ROOT)
         thread.scope = scope = self.modules.scope(module, caller)
-        explained = self._explained
+        if caller is None:
+            self._begin_model(module, args, kwargs)
         try:
             result = run()
-            if scope.scans and explained == self._explained and self.options.convention != "arithmetic":
-                self.unknown_launch(f"the plain PyTorch scan of {scope.scans}")
             if caller is None:
                 self._opaque.read(tensors_of_output(result))
         finally:
@@ -164,16 +199,41 @@ class Recorder(Watcher):
             self.phases.assign(tensors_of_output(result), scope)
         return result
 
+    def _begin_model(self, model: nn.Module, args: Arguments, kwargs: Keywords) -> None:
+        self.flows.settle_if_long(self.ledger)
+        with internals.without_function_modes():
+            self.flows.tape.mark_buffers(model.buffers())
+            self.flows.tape.mark_inputs(tensors_in((args, kwargs)))
+        if not self.options.masked and packs_sequences(kwargs.get("position_ids")):
+            self.ledger.assume(PACKED_BY_POSITIONS)
+
+    def dearest(self, branches: Sequence[Callable[..., Any]], operands: Sequence[object]) -> Callable[..., Any]:
+        def cost(branch: Callable[..., Any]) -> int:
+            before = self.ledger, self.flows
+            try:
+                self.reset()
+                branch(*operands)
+                return self.report({}).total
+            finally:
+                self.ledger, self.flows = before
+
+        self.ledger.assume(_DEARER_BRANCH)
+        return max(branches, key=cost)
+
     def kernel(self, op: Op, call: Call, tensors: Sequence[torch.Tensor], run: Callable[[], Any]) -> Any:
         if self._thread.hidden:
             return run()
         with self.phases.as_forward_code():
             priced = self._prices.of_call(op, call)  # first, so that a contradiction is ours to explain
-            result = self._hide(run, lambda: self._book(priced.forward))
+            self._used_rules.add(op.name)
+            work = self._hidden_work
+            result = self._hide(run, lambda: self._book(priced, *self.phases.now()))
+            if self._hidden_work > work and op.is_free_by_name:
+                self.unknown_launch(misnamed(op.name))
             outputs = tensors_in(result)
             self._opaque.filled([*tensors, *outputs])
             priced = self._prices.of_call(op, call._replace(outputs=tuple(map(specs.spec_of, outputs))))
-            self._book(priced.forward, priced.assumptions)
+            self._book_kernel(op.name, priced, tensors, outputs)
         return result
 
     def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Node]) -> None:
@@ -191,6 +251,7 @@ class Recorder(Watcher):
 
     def composite(self, func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         name, entry = op.schema.name, op.entry
+        self._used_rules.add(name)
         if name in self.ruled and not self._thread.hidden:
             return self._by_rule(name, args, kwargs, run)
         is_product = entry is not None and entry.kernel.name in _PRODUCTS
@@ -202,11 +263,15 @@ class Recorder(Watcher):
         def book(result: object = ()) -> list[Charge]:
             priced = self._prices.of_op(func, op, key, args, kwargs, result)
             assert priced is not None
-            return self._book(priced.forward, priced.assumptions, tensors)
+            with internals.without_function_modes():
+                return self._book_op(op, priced, tensors, args, kwargs, result)
 
         if self.shape_mode and not builds_graph and entry.kernel.outputs:
             run = functools.partial(composites.on_shapes, func, op, key, tensors, args, kwargs, run)
+        work = self._hidden_work
         result = self._hide(run, book)
+        if self._hidden_work == work and not entry.kernel.free and self.phases.now()[0] is RECOMPUTE:
+            return result  # a selective checkpoint has handed back what it saved
         if self.shape_mode:
             self.shape_mode.made.add(result)
         booked, outputs = book(result), tensors_in(result)
@@ -214,7 +279,7 @@ class Recorder(Watcher):
         if builds_graph and is_product:
             scope = self.phases.now()[1]
             self.phases.assign(tensors, scope)
-            self.phases.assign(outputs, scope._replace(product=booked[0][:2]) if booked else scope)
+            self.phases.assign(outputs, scope._replace(product=booked[0].operator) if booked else scope)
         elif builds_graph:
             call = specs.call_of(entry, meta_ops.arguments(op, args, kwargs), self.options, result)
             self.claim(Job(entry, call), tensors, grad_fns(outputs))
@@ -226,7 +291,11 @@ class Recorder(Watcher):
         with self.phases.as_forward_code():
             if name in self.ruled:
                 return self._by_rule(name, args, kwargs, run)
-            return self._opaque.function(name, tensors_in((args, kwargs)), run)
+            outer, self.flows.function = self.flows.function, internals.next_node_number() - 1
+            try:
+                return self._opaque.function(name, tensors_in((args, kwargs)), run)
+            finally:
+                self.flows.function = outer
 
     def exported(self, tensor: torch.Tensor) -> None:
         is_real = not self.shape_mode and not tensor.is_meta
@@ -235,7 +304,6 @@ class Recorder(Watcher):
 
     def unknown_launch(self, name: str) -> None:
         if not self._thread.hidden and not self.phases.now()[1].is_ignored:
-            self._explained += 1
             self.ledger.unsupported[name] += 1
 
     def _by_rule(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
@@ -245,8 +313,9 @@ class Recorder(Watcher):
         return result
 
     def _book_by_rule(self, name: str, args: Arguments, kwargs: Keywords, result: object) -> None:
-        self._explained += 1
-        self._book(self._rules.charges(name, args, kwargs, result))
+        self._used_rules.add(name)
+        amounts = self._rules.charges(name, args, kwargs, result)
+        self._book_kernel(name, Charges(amounts, [], macs=amounts[0].flops), tensors_in((args, kwargs)), result)
 
     def _hide(self, run: Callable[[], Any], book_unfinished: Callable[[], Any]) -> Any:
         thread, work = self._thread, self._hidden_work
@@ -260,30 +329,32 @@ class Recorder(Watcher):
         finally:
             thread.hidden -= 1
 
-    def _book(
-        self,
-        amounts: list[Charge],
-        assumptions: Iterable[str] = (),
-        operands: Sequence[torch.Tensor] = (),
-        recompute: Iterable[Charge] = (),
-    ) -> list[Charge]:
-        phase, scope = self.phases.now()
-        self._explained += any(kind == "scan" for _, kind, _, _ in amounts)
+    def _book(self, priced: Charges, phase: Phase, scope: Scope) -> list[Charge]:
+        amounts = priced.forward
+        if not amounts:
+            return amounts
         if scope.is_ignored:
             self.ledger.assume(f"{scope.module or 'The model'} is left out, by extra_ignore_modules.")
-            return amounts
-        if scope.product and phase == BACKWARD:
-            amounts = [(*scope.product, *each[2:]) if each[1] == "linear" else each for each in amounts]
-        elif scope.is_attention and amounts and amounts[0][0] in _BETWEEN_ACTIVATIONS and _are_batched(operands):
-            amounts = [(name, "attention", flops, nbytes) for name, _, flops, nbytes in amounts]
-            if self.options.masked:
-                assumptions = [*assumptions, _UNSEEN_MASK]
+            return []
+        if phase is BACKWARD:
+            if scope.product:
+                amounts = [each._replace(operator=scope.product) if each.kind == "linear" else each for each in amounts]
+            amounts = self.flows.in_backward(internals.current_node(), amounts, self.ledger)
         self.ledger.book(scope.module, phase, amounts)
-        if recompute:
-            self.ledger.book(scope.module, RECOMPUTE, recompute)
-        if assumptions:
-            self.ledger.assume(*assumptions)
+        if priced.recompute:
+            self.ledger.book(scope.module, RECOMPUTE, priced.recompute)
+        if priced.assumptions:
+            self.ledger.assume(*priced.assumptions)
         return amounts
+
+    def report(self, given: Mapping[str, Any]) -> Report:
+        self.flows.settle(self.ledger)
+        report = self.ledger.report(self.modules.name, given, self.modules.parameter_counts())
+        remarks = [*report.assumptions, *self.flows.assumptions(), *self._rules.remarks(self._used_rules)]
+        return dataclasses.replace(report, assumptions=remarks, elementwise=self.ledger.left_out)
+
+    def reset(self) -> None:
+        self.ledger, self.flows = Ledger(self.options), Flows(self.options)
 
     def _place(self) -> str:
         node = internals.current_node()
@@ -292,10 +363,6 @@ class Recorder(Watcher):
     def _unwatched(self, thing: object) -> None:
         if threading.get_ident() != self._home and self.modules.owns(thing):
             self.ledger.unsupported["work in another thread"] += 1
-
-
-def _are_batched(operands: Sequence[torch.Tensor]) -> bool:
-    return all(operand.dim() > 2 and not isinstance(operand, nn.Parameter) for operand in operands[-2:])
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..capture.fallbacks import runs_a_scan
 from ..capture.watchers import Watcher, unwatched, watchers
 from ..core.errors import InputError
 from ..runtime import internals
 from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches, SharedPatches
 from ..standins.models import Shared
+from .quantised import packed_parameters, unpacked_size
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 Ignored = nn.Module | type | str
@@ -27,10 +26,8 @@ class Scope(NamedTuple):
     """Where work is booked."""
 
     module: str = ""
-    is_attention: bool = False
     is_ignored: bool = False
-    scans: str = ""  # the class name, if its parameters show that it runs a scan
-    product: tuple[str, str] | None = None  # the operator and kind that a backward pass's products are booked under
+    product: str | None = None  # the operator that a backward pass's products are booked under
 
 
 class Driver(nn.Module):
@@ -85,11 +82,6 @@ def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
                 pending += [(f"{name}.{key}" if name else key, child) for key, child in children if child is not None]
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_attention(class_name: str) -> bool:
-    return bool(re.search(r"Attention|Attn|MHS?A|MSA", class_name))
-
-
 def ignored_items(given: Iterable[Ignored] | Ignored) -> list[Ignored]:
     items = [given] if isinstance(given, (str, type, nn.Module)) else list(given)
     for item in items:
@@ -134,7 +126,7 @@ class Modules:
             scope = self._scopes[id(module)][1]
         elif scope is None:  # made on the fly, or held in a plain list
             assert caller is not None
-            scope = Scope(caller.module, _is_attention(type(module).__name__), self._is_ignored(None, module))
+            scope = Scope(caller.module, self._is_ignored(None, module))
         return scope._replace(is_ignored=True) if caller and caller.is_ignored else scope
 
     def _add(self, root: nn.Module) -> None:
@@ -144,12 +136,9 @@ class Modules:
         for name, module in named_modules(root, prefix):
             if self.known(module):
                 continue
-            kind = type(module).__name__
-            scope = Scope(
-                name, _is_attention(kind), self._is_ignored(name, module), kind if runs_a_scan(module) else ""
-            )
+            scope = Scope(name, self._is_ignored(name, module))
             self._scopes[id(module)] = weakref.ref(module), scope
-            self._parameters.setdefault(name, 0)
+            self._parameters[name] = self._parameters.get(name, 0) + packed_parameters(module)
             for parameter in internals.own_tensors(module)[0].values():
                 if parameter is None or id(parameter) in self._counted:
                     continue
@@ -157,7 +146,7 @@ class Modules:
                 if nn.parameter.is_lazy(parameter):
                     self._lazy.append((name, parameter))
                 else:
-                    self._parameters[name] += parameter.numel()
+                    self._parameters[name] += unpacked_size(parameter)
 
     def parameter_counts(self) -> list[tuple[str, int]]:
         """Each module's own, with tied weights once."""

@@ -29,7 +29,7 @@ class Substitutes:
             kind: Callable[..., torch.Tensor] = type(tensor)
             return kind(learns, device, tensor.dtype)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(self._data(tensor, is_example=True), learns)
+            return _parameter_like(tensor, self._data(tensor, is_example=True), learns)
         is_example = is_input and tensor.is_floating_point() and not tensor.is_meta and not _is_mask(tensor)
         data = self._data(tensor, is_example=is_example).requires_grad_(learns)
         if isinstance(self._mode, ShapeMode):
@@ -38,14 +38,23 @@ class Substitutes:
 
     def _data(self, tensor: torch.Tensor, *, is_example: bool) -> torch.Tensor:
         """On shapes, masks, lengths and ids keep their values. Weights and floating-point inputs are only examples."""
-        if is_example and isinstance(self._mode, ShapeMode) and not (tensor.is_meta and values.recipe_of(tensor)):
+        is_plain = internals.has_own_storage(tensor) and not internals.is_wrapper(tensor) and not tensor.is_quantized
+        has_values = is_plain and tensor.is_meta and values.recipe_of(tensor)
+        if is_example and is_plain and not has_values and isinstance(self._mode, ShapeMode):
             return torch.empty_like(tensor, device=internals.META)
         return self._mode.copy(tensor)
 
 
+def _parameter_like(original: nn.Parameter, data: torch.Tensor, learns: bool) -> torch.Tensor:
+    """Of the original's class, whose methods the model may call, as it does those of bitsandbytes' weights."""
+    if type(original) is nn.Parameter or internals.is_wrapper(original):
+        return nn.Parameter(data, learns)
+    return internals.as_subclass(type(original), data, learns)
+
+
 def _is_mask(tensor: torch.Tensor) -> bool:
     """Whether it holds zeros and one other value, as additive masks and padding masks do."""
-    if not tensor.numel() or tensor.is_nested or tensor.layout is not torch.strided:
+    if not tensor.numel() or tensor.is_nested or tensor.layout is not torch.strided or internals.is_wrapper(tensor):
         return False
     low, high = tensor.aminmax()
     is_additive = bool(high == 0 and low <= specs.MASKED_OUT)

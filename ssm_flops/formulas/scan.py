@@ -18,3 +18,10 @@ def naive_scan(B: int, L: int, D: int, N: int, *, with_C: bool = True) -> int:
 
 def skip_and_gate(B: int, L: int, D: int, *, with_D: bool, with_z: bool) -> int:
     return (with_D + with_z) * B * L * D
+
+
+def recurrence(cells: int, *, naive: bool, has_outer_input: bool, elements_read_out: int) -> int:
+    """FLOPs of h ← a·h + b over ``cells`` = L·S. With both of its optional parts, it is the selective scan."""
+    update = 4 * cells if naive else 6 * cells
+    outer_product = cells if has_outer_input else 0
+    return update + outer_product + 2 * elements_read_out

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     mamba3,
     norms,
     products,
+    quantised,
     regions,
     resampling,
     xformers,

@@ -67,6 +67,8 @@ def _output(call: Call) -> TensorSpec:
     return query.like(*_batch_and_heads(call), query.shape[-2], call.tensor("value").shape[-1])
 
 
+# These align a causal mask with the last key, as flash-attn does. The others align it with the first.
+_BOTTOM_RIGHT = ("aten::_scaled_dot_product_flash_attention", "aten::_scaled_dot_product_flash_attention_backward")
 _QKV = "query key value"
 _PACKED = "cum_seq_q cum_seq_k max_q max_k"
 
@@ -99,7 +101,7 @@ def scaled_dot_product_attention(call: Call, options: Options) -> Iterator[Part 
     (queries, key_width), (keys, value_width) = call.tensor("query").shape[-2:], call.tensor("value").shape[-2:]
     pairs = yield from kept_by_mask(call, "attn_mask", heads * queries * keys, options)
     if options.masked and call.get("is_causal"):
-        pairs = min(pairs, heads * formulas.pairs(queries, keys, right=0))
+        pairs = min(pairs, heads * formulas.pairs(queries, keys, right=0, bottom=call.op in _BOTTOM_RIGHT))
     yield attention_part(pairs, heads * queries, key_width, value_width)
 
 

@@ -45,6 +45,8 @@ def _macs(call: Call, output: TensorSpec) -> int:
     return slid_over.shape[0] * prod(slid_over.shape[2:]) * call.tensor("weight").numel
 
 
+_QUANTISED = """conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu conv1d_dynamic conv2d_dynamic conv3d_dynamic
+    conv_transpose1d conv_transpose2d conv_transpose3d"""
 _GEOMETRY = "stride padding dilation transposed output_padding groups"
 
 
@@ -53,6 +55,8 @@ _GEOMETRY = "stride padding dilation transposed output_padding groups"
     [
         aten("convolution _convolution convolution_overrideable", f"input weight bias {_GEOMETRY}"),
         aten("_convolution_mode", "input weight bias stride padding dilation groups"),
+        (" ".join(f"quantized::{name}" for name in _QUANTISED.split()), "input packed"),
+        ("quantized::conv2d_add quantized::conv2d_add_relu", "input added packed"),
     ],
     outputs=conv_output,
 )
@@ -108,6 +112,7 @@ def causal_conv_part(call: Call, width: int) -> Part:
     signature="x weight",
     hallmark="seq_idx",
     aliases={"hidden_states": "x"},
+    writes="final_states_out",
     outputs=_causal_outputs,
 )
 def causal_conv1d(call: Call, options: Options) -> Iterator[Part]:

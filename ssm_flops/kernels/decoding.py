@@ -24,6 +24,7 @@ _ALIASES = {"hidden_states": "x"}
         ("stand-in/selective_state_update()", "state x dt A B C D z dt_bias dt_softplus"),
     ],
     aliases=_ALIASES,
+    writes="state",
     outputs=lambda call: call.tensor("x"),
 )
 def selective_state_update(call: Call, options: Options) -> Iterator[Part]:
@@ -47,6 +48,7 @@ def _conv_outputs(call: Call) -> Any:
         ("fla/causal_conv1d_update()", "x cache weight"),
     ],
     aliases=_ALIASES,
+    writes="conv_state cache",
     outputs=_conv_outputs,
 )
 def causal_conv1d_update(call: Call, options: Options) -> Iterator[Part]:

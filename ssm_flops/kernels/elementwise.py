@@ -75,6 +75,8 @@ def pointwise(call: Call, options: Options) -> Iterator[Part]:
     flops = PER_OUTPUT[name] * _produced(call)
     if name in ("add", "sub", "rsub") and call.get("alpha", 1) != 1:
         flops += _elements(call.get("other")) or 1
+    if any(spec.is_complex for spec in call.outputs):
+        flops *= 6 if name == "mul" else 2
     yield parts.elementwise(name.strip("_"), flops)
 
 
@@ -139,6 +141,7 @@ _NO_ARITHMETIC: dict[Traffic, str] = {
         empty_strided empty_permuted new_empty new_empty_strided resize set record_stream _assert_async _assert_scalar
         _assert_tensor_metadata _has_same_storage_numel _linalg_check_errors
         _has_compatible_shallow_copy_type _fused_sdp_choice
+        indices values _indices _values _nnz sparse_dim dense_dim is_coalesced _coalesced crow_indices col_indices
         _nested_tensor_from_mask_left_aligned dropout feature_dropout alpha_dropout""",
     "output": """zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full fill zero arange linspace
         logspace eye scalar_tensor rand rand_like randn randn_like randint randint_like randperm normal uniform
@@ -154,7 +157,8 @@ _NO_ARITHMETIC: dict[Traffic, str] = {
         select_scatter as_strided_scatter split_with_sizes_copy _chunk_cat _pin_memory _pack_padded_sequence
         _pad_packed_sequence _nested_tensor_from_mask to_padded_tensor _amp_foreach_non_finite_check_and_unscale
         _amp_update_scale block_diag put max_unpool2d max_unpool3d masked_scatter_backward reflection_pad3d_backward
-        replication_pad3d_backward""",
+        replication_pad3d_backward _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_dense to_dense _coalesce
+        _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor sparse_mask""",
 }
 
 

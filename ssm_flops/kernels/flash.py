@@ -89,6 +89,12 @@ def flash_attention(call: Call, options: Options) -> Iterator[Part | str]:
 _LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 _USED = "cu_seqlens_q cu_seqlens_k seqused_q seqused_k max_seqlen_q max_seqlen_k"
 _V2 = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_softmax"
+_EARLIER = (
+    "dropout_p softmax_scale causal return_softmax",
+    "dropout_p softmax_scale causal window_size return_softmax",
+    "dropout_p softmax_scale causal window_size alibi_slopes deterministic return_softmax block_table",
+    "softmax_scale causal window_size deterministic",
+)
 _DESCALE = "q_descale k_descale v_descale"
 _V3 = f"softmax_scale causal qv {_DESCALE} window_size attention_chunk softcap num_splits pack_gqa deterministic"
 _V4 = """softmax_scale causal window_size learnable_sink softcap num_splits pack_gqa deterministic score_mod
@@ -121,6 +127,9 @@ entry(
         ("FlashAttnFunc", f"q k v {_V3} sm_margin"),
         ("FlashAttnVarlenFunc", f"q k v {_LENGTHS} {_V2} block_table is_grad_enabled"),
         ("FlashAttnVarlenFunc", f"q k v {_USED} {_V3} sm_margin"),
+        # flash-attn 2.0 to 2.2, 2.3, 2.4 and 2.5, and the first releases of 3
+        *(("FlashAttnFunc", f"q k v {order}") for order in _EARLIER),
+        *(("FlashAttnVarlenFunc", f"q k v {_LENGTHS} {order}") for order in _EARLIER),
     ],
     signature="q k v",
     outputs=_outputs,
@@ -163,6 +172,7 @@ def _against_cache(call: Call) -> Call:
 @entry(
     "flash_attention_cache",
     [("flash_attn_with_kvcache()", "q k_cache v_cache")],
+    writes="k_cache v_cache",
     outputs=lambda call: _outputs(_against_cache(call)),
     **{**_SHARED, "aliases": {**_ALIASES, "cache_seqlens": "seqused_k", "cache_leftpad": "leftpad_k"}},
 )

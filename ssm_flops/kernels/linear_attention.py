@@ -72,6 +72,7 @@ entry(
             f"A_log dt_bias {_FLAGS} cp_context chunk_size return_intermediate_states disable_recompute use_graph",
         ),
         ("ChunkDeltaRuleFunction", f"q k v beta {_STATES} use_qk_l2norm_in_kernel {_PACKED} chunk_size"),
+        ("ChunkGatedDeltaRuleFunction", f"q k v g beta {_STATES} cu_seqlens use_qk_l2norm_in_kernel"),  # fla 0.3
         ("torch_chunk_gated_delta_rule()", "q k v g beta"),
     ],
     **_SHARED,
@@ -95,6 +96,8 @@ entry(
     [
         ("ChunkGLAFunction", f"q k v g {_STATES} state_v_first {_PACKED} return_intermediate_states"),
         ("ChunkSimpleGLAFunction", f"q k v g g_gamma {_STATES} state_v_first {_PACKED} chunk_size"),
+        ("ChunkGLAFunction", f"q k v g {_STATES} cu_seqlens"),  # fla 0.3
+        ("ChunkSimpleGLAFunction", f"q k v g g_gamma {_STATES} cu_seqlens"),
         ("fla.ops.common/FusedChunkFunction", f"q k v g g_gamma {_STATES} cu_seqlens"),
     ],
     **_SHARED,

@@ -18,7 +18,7 @@ def _scan_dims(call: Call) -> Dims:
     dims = Dims(call, u="B D L", delta="B Dg L", A="D N", D="D?", z="B D L?", delta_bias="Dg?")
     dims.divides("Dg", "D")  # VMamba's kernel lets channels share a step size
     # Complex B and C that vary with time come as interleaved real pairs.
-    time = "_" if call.tensor("A").dtype.startswith("complex") else "L"
+    time = "_" if call.tensor("A").is_complex else "L"
     for name in ("B", "C"):
         dims.bind(**{name: f"D N | B N {time} | B G{name} N {time}?"})
         dims.divides(f"G{name}", "D")
@@ -36,6 +36,8 @@ def _scan_outputs(call: Call) -> TensorSpec | tuple[TensorSpec, TensorSpec]:
 
 def _scan(call: Call, options: Options, *, with_C: bool) -> Part:
     B, L, D, N = _scan_dims(call)["B L D N"]
+    if call.tensor("A").is_complex:
+        N *= 4  # a complex state costs four times a real one; the skip and the gate are real
     return parts.selective_scan(
         B, L, D, N, options, with_D=call.has("D"), with_z=call.has("z"), with_C=with_C, grad=call.needs_grad()
     )

@@ -47,6 +47,10 @@ def _scan_outputs(call: Call) -> TensorSpec | tuple[TensorSpec, ...]:
             "x dt A B C chunk_size D z dt_bias initial_states seq_idx cu_seqlens dt_softplus dt_limit "
             "return_final_states return_varlen_states",
         ),
+        (
+            "MambaChunkScanCombinedFn",  # up to mamba-ssm 2.1
+            "x dt A B C chunk_size D z dt_bias initial_states seq_idx dt_softplus dt_limit return_final_states",
+        ),
         ("mamba2_chunk_scan() mamba_chunk_scan_combined_torch()", "x dt A B C chunk_size"),
     ],
     signature="x dt A B C chunk_size",

@@ -77,6 +77,7 @@ def mamba3(call: Call, options: Options) -> Iterator[Part | str]:
 @entry(
     "mamba3_step",
     [("mamba3_step_fn()", "state Bstate Xstate A B C D x dt trap xproj outproj")],
+    writes="state Bstate Xstate out",
     outputs=lambda call: (),
 )
 def mamba3_step(call: Call, options: Options) -> Iterator[Part]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..core import Cost, Options, Part
@@ -33,6 +33,34 @@ def selective_scan(
     as_published = flops // 2 if options.naive else flops
     cost = Cost(as_published + edges, flops + edges, flops + edges)
     return Part.of("selective_scan", "scan", cost, gradients=2 * grad)
+
+
+def recurrence(
+    cells: int, options: Options, *, has_outer_input: bool = False, elements_read_out: int = 0, grad: bool = True
+) -> Part:
+    flops = formulas.recurrence(
+        cells, naive=options.naive, has_outer_input=has_outer_input, elements_read_out=elements_read_out
+    )
+    cost = Cost(flops // 2 if options.naive else flops, flops, flops)  # halved as the selective scan's is
+    return Part.of("linear_recurrence", "scan", cost, gradients=2 * grad)
+
+
+def _with_costs(part: Part, convert: Callable[[Cost], Cost]) -> Part:
+    return Part(part.name, part.kind, convert(part.forward), convert(part.backward), convert(part.recompute))
+
+
+def as_complex_state(part: Part) -> Part:
+    return _with_costs(part, lambda cost: cost.times(4))
+
+
+def as_complex(product: Part) -> Part:
+    """A complex multiply-add is four real ones. Under ``arithmetic`` a multiply is 6, and an add 2."""
+
+    def convert(cost: Cost) -> Cost:
+        adds = cost.arithmetic - cost.fvcore
+        return Cost(4 * cost.fvcore, 4 * cost.torch, 6 * cost.fvcore + 2 * adds)
+
+    return _with_costs(product, convert)
 
 
 def skip_and_gate(prefix: str, elements: int, *, with_D: bool, with_z: bool, grad: bool) -> Part:

@@ -12,8 +12,8 @@ from . import parts
 from .table import aten, entry
 
 _OPERANDS = {
-    **dict.fromkeys(("mat1", "batch1", "mat"), "left"),
-    **dict.fromkeys(("mat2", "batch2", "vec", "other", "tensor"), "right"),
+    **dict.fromkeys(("mat1", "batch1", "mat", "sparse"), "left"),
+    **dict.fromkeys(("mat2", "batch2", "vec", "other", "tensor", "dense"), "right"),
 }
 
 
@@ -30,11 +30,23 @@ def _matmul_output(call: Call) -> TensorSpec:
     return left.like(*shape[1:] if "addbmm" in call.op and "baddbmm" not in call.op else shape)
 
 
+def _stored_share(call: Call, macs: int) -> int:
+    """A sparse operand costs its stored entries."""
+    for operand in (call.tensor("left"), call.tensor("right")):
+        if operand.stored is not None:
+            macs = macs * operand.stored // max(operand.numel, 1)
+    return macs
+
+
 @entry(
     "matmul",
     [
         aten("matmul linalg_matmul vdot", "self other"),
-        aten("mm bmm _int_mm _scaled_mm", "self mat2"),
+        aten("mm bmm _int_mm _scaled_mm smm", "self mat2"),
+        aten("_sparse_mm", "sparse dense"),
+        aten("_sparse_sparse_matmul", "self other"),
+        aten("hspmm", "mat1 mat2"),
+        ("quantized::matmul", "self mat2"),
         aten("mv", "self vec"),
         aten("dot", "self tensor"),
     ],
@@ -43,14 +55,14 @@ def _matmul_output(call: Call) -> TensorSpec:
 )
 def matmul(call: Call, options: Options) -> Iterator[Part]:
     dots = _matmul_output(call).numel
-    macs = dots * call.tensor("left").shape[-1]
+    macs = _stored_share(call, dots * call.tensor("left").shape[-1])
     yield Part.product(short_name(call), "linear", macs, dots=dots, gradients=call.gradients("left", "right"))
 
 
 @entry(
     "addmm",
     [
-        aten("addmm _addmm_activation", "self mat1 mat2 beta alpha"),
+        aten("addmm _addmm_activation _sparse_addmm sspaddmm", "self mat1 mat2 beta alpha"),
         aten("baddbmm addbmm", "self batch1 batch2 beta alpha"),
         aten("addmv", "self mat vec beta alpha"),
     ],
@@ -59,7 +71,7 @@ def matmul(call: Call, options: Options) -> Iterator[Part]:
 )
 def addmm(call: Call, options: Options) -> Iterator[Part]:
     left, out = call.tensor("left").shape, _matmul_output(call).numel
-    macs = prod(products.matmul_shape(left, call.tensor("right").shape)) * left[-1]
+    macs = _stored_share(call, prod(products.matmul_shape(left, call.tensor("right").shape)) * left[-1])
     beta = call.get("beta", 1)
     extra = out * (call.get("alpha", 1) != 1) + out * (beta != 0) + call.tensor("self").numel * (beta not in (0, 1))
     yield Part.product(
@@ -74,9 +86,23 @@ def _linear_output(call: Call) -> TensorSpec:
     return x.like(*x.shape[:-1], *weight.shape[:-1])
 
 
-@entry("linear", [aten("linear", "input weight bias")], outputs=_linear_output)
+_QUANTISED = """linear linear_relu linear_leaky_relu linear_tanh linear_dynamic linear_relu_dynamic linear_dynamic_fp16
+    linear_relu_dynamic_fp16"""
+
+
+@entry(
+    "linear",
+    [
+        aten("linear", "input weight bias"),
+        (" ".join(f"quantized::{name}" for name in _QUANTISED.split()), "input packed"),
+    ],
+    outputs=_linear_output,
+)
 def linear(call: Call, options: Options) -> Iterator[Part]:
     dots, depth = _linear_output(call).numel, call.tensor("input").shape[-1]
+    weight = call.tensor("weight")
+    if weight.stored is not None:
+        dots, depth = call.tensor("input").numel // depth, weight.stored
     yield parts.projection("linear", dots, depth, 1, bias=call.has("bias"), gradients=call.gradients("input", "weight"))
 
 
@@ -144,6 +170,7 @@ def grouped_mm(call: Call, options: Options) -> Iterator[Part]:
     [
         aten("lstm gru rnn_tanh rnn_relu", "input hx params has_biases num_layers dropout"),
         aten("lstm_cell gru_cell", "input hx w_ih w_hh"),
+        aten("quantized_lstm quantized_gru", "input hx params has_biases num_layers dropout"),
     ],
 )
 def rnn(call: Call, options: Options) -> Iterator[Part | str]:

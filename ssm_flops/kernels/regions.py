@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..core import Call, Cost, Dims, Options, Part, TensorSpec
 from . import parts
+from .attention import as_backward
 from .convolution import conv_output, convolution
 from .table import entry
 
@@ -54,6 +55,33 @@ def deformable_conv(call: Call, options: Options) -> Iterator[Part]:
     yield from convolution(call._replace(args={**call.args, "bias": call.get("bias") or None}), options)
     taps = call.tensor("weight").numel // call.tensor("weight").shape[0] * call.get("groups", 1)
     yield parts.elementwise("deformable_sampling", (_BILINEAR + call.has("mask")) * B * H * W * taps, gradients=2)
+
+
+def _with_geometry(call: Call) -> Call:
+    pairs = {"stride": "stride", "padding": "pad", "dilation": "dilation"}
+    geometry = {name: (call.get(f"{short}_h"), call.get(f"{short}_w")) for name, short in pairs.items()}
+    return call._replace(args={**call.args, **geometry, "mask": call.get("mask") if call.get("use_mask") else None})
+
+
+def torchvision_deformable_conv(call: Call, options: Options) -> Iterator[Part]:
+    yield from deformable_conv(_with_geometry(call), options)
+
+
+_TORCHVISION = """input weight offset mask bias stride_h stride_w pad_h pad_w dilation_h dilation_w groups offset_groups
+    use_mask"""
+
+entry(
+    "deform_conv2d",
+    [("torchvision::deform_conv2d", _TORCHVISION)],
+    outputs=lambda call: conv_output(_with_geometry(call)),
+)(torchvision_deformable_conv)
+
+
+@entry("deform_conv2d_backward", [("torchvision::_deform_conv2d_backward", f"grad {_TORCHVISION}")])
+def deform_conv2d_backward(call: Call, options: Options) -> Iterator[Part | str]:
+    """It works out every gradient, whichever are needed."""
+    learning = {name: call.tensor(name)._replace(requires_grad=True) for name in ("input", "weight")}
+    yield from as_backward(torchvision_deformable_conv)(Call(call.op, {**call.args, **learning}), options)
 
 
 def _attended(call: Call) -> TensorSpec:

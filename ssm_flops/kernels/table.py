@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..core import Call, Cost, Options, Part, TensorSpec, specs_in
 from ..core.errors import InputError, unknown_name
+from .parts import as_complex
 
 Rule = Callable[[Call, Options], Iterable[Part | str]]
 Traffic = Literal["all", "none", "output", "gather"]
@@ -27,6 +28,7 @@ class Kernel:
     reads: tuple[str, ...] = ()  # tensors of lengths, whose values matter
     masks: tuple[str, ...] = ()  # masks in which True keeps a pair
     blocks: tuple[str, ...] = ()  # masks in which True drops a pair
+    writes: tuple[str, ...] = ()  # arguments that it changes in place
     traffic: Traffic = "all"  # which of its tensors it must read and write
     free: bool = False  # costs nothing under the fvcore and torch conventions
     fused: bool = False  # its plain functions are no fallbacks, but lead to a fused kernel
@@ -53,6 +55,11 @@ class Op:
     def is_plain_function(self) -> bool:
         return self.name.endswith("()")
 
+    @property
+    def is_free_by_name(self) -> bool:
+        """Whether any package's Function of this name is taken to cost nothing. What it runs is then checked."""
+        return self.kernel.free and not self.package and not self.is_dispatched and self in OPS.get(self.name, ())
+
     def call(self, args: Mapping[str, Any], outputs: tuple[TensorSpec, ...] = ()) -> Call:
         aliases = self.kernel.aliases
         return Call(self.name, {aliases.get(name, name): value for name, value in args.items()}, outputs)
@@ -66,7 +73,8 @@ class Price(NamedTuple):
     assumptions: tuple[str, ...]
 
 
-_NAME_LISTS = ("signature", "hallmark", "reads", "masks", "blocks")
+_COMPLEX_PRODUCTS = ("matmul", "addmm", "linear", "bilinear", "tensordot", "einsum", "conv", "conv_backward")
+_NAME_LISTS = ("signature", "hallmark", "reads", "masks", "blocks", "writes")
 KERNELS: dict[str, Kernel] = {}
 OPS: dict[str, list[Op]] = {}
 version = 0  # rises with each change of the table; whatever remembers a look-up keys it by this
@@ -197,12 +205,19 @@ def price(op: Op, call: Call, options: Options) -> Price:
             parts.append(item._replace(recompute=Cost()) if op.is_plain_function and not op.kernel.fused else item)
         else:
             raise InputError(f"the rule of kernel {op.kernel.name!r} must yield Part objects, but gave {item!r}")
+    if op.is_dispatched and op.kernel.name in _COMPLEX_PRODUCTS and _has_complex_operand(call):
+        parts = [as_complex(part) for part in parts]
     if op.kernel.signature and not op.is_dispatched:
         assumptions += [
             f"{call.op} takes a tensor `{name}` that its rule does not know; work on it is not counted."
             for name in unknown_tensors(op.kernel, call.args)
         ]
     return Price(tuple(parts), tuple(assumptions))
+
+
+def _has_complex_operand(call: Call) -> bool:
+    operand = next((call.get(name) for name in ("left", "input", "input1", "self", "tensors") if call.has(name)), None)
+    return any(spec.is_complex for spec in specs_in(operand))
 
 
 def unknown_tensors(kernel: Kernel, args: Mapping[str, Any]) -> list[str]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeVar
 
-from ..capture.fallbacks import runs_a_scan
 from ..core import Options
+from ..core.errors import AssumptionWarning
+from ..kernels import OPS
 from . import handlers as table
+from .flows import FOUND, found_handler
 from .handlers import PYTHON_OP, Handler, TableHandler
 from .hosts import Host, Tracer
 from .trace import Trace
@@ -14,7 +17,6 @@ from .tracing import WorkNodes, take_trace
 
 Analysis = TypeVar("Analysis")
 _STATE = "_ssm_flops"
-_BESIDE_SCANS = ("causal_conv1d", "layer_norm", "scan_order")
 
 
 def register_into(
@@ -58,6 +60,7 @@ class Plugin:
         self.graph: Any = None
         self._trace: Trace | None = None
         self._counts_flops = False
+        self._chosen: set[str] = set()  # the user's handlers for names that the table does not have
         self.host.trace_with(self._wrap)
         setattr(analysis, _STATE, self)
 
@@ -73,7 +76,8 @@ class Plugin:
         for name in silenced:
             if (name.startswith(PYTHON_OP) and name not in host.handlers) or isinstance(ours.get(name), TableHandler):
                 ours[name] = table.nothing
-        host.handlers.update({**ours, **chosen})
+        host.handlers.update({**ours, **chosen, FOUND: found_handler})
+        self._chosen = {name for name in chosen if name.removeprefix(PYTHON_OP) not in OPS}
         host.silence(free)
         self.options, self._counts_flops = options, True
         host.analysis.copy = self._copy
@@ -90,10 +94,6 @@ class Plugin:
             functions = {name.removeprefix(PYTHON_OP): h for name, h in handlers.items() if name.startswith(PYTHON_OP)}
             forced = {name: h.op for name, h in functions.items() if isinstance(h, TableHandler) and h.op}
             claimed = frozenset(name for name, h in functions.items() if not isinstance(h, TableHandler))
-            has_foreign = not all(
-                isinstance(h, TableHandler) or h is table.nothing or self.host.is_default(name, h)
-                for name, h in handlers.items()
-            )
             self._trace = trace = Trace(self.options, forced, claimed)
             graph, names = take_trace(tracer, trace, model, inputs, aliases)
             for function, job in zip(names, trace.jobs, strict=True):
@@ -102,13 +102,15 @@ class Plugin:
                     handlers.setdefault(name, TableHandler(self.options))
                 elif isinstance(handlers.get(name), TableHandler):  # another kernel under a name that we know
                     trace.launches.append(function)
-            has_kernels = any(job.op is None or job.op.kernel.name not in _BESIDE_SCANS for job in trace.jobs)
-            if not (has_kernels or has_foreign) and any(map(runs_a_scan, model.modules())):
-                trace.launches.append("scan_in_plain_pytorch")
             for name in trace.launches:  # as nodes that no handler has, so that the host reports them
                 graph.insertNode(graph.create(f"opaque::{name.removeprefix('prim::')}", [], 0))
+            if self._chosen:
+                ran = {PYTHON_OP + function for function in names} | {node.kind() for node in graph.nodes()}
+                for name in sorted(self._chosen - ran):
+                    sentence = f"The handler for {name.removeprefix(PYTHON_OP)} matched nothing that ran."
+                    warnings.warn(sentence, AssumptionWarning, stacklevel=2)
             self.graph = WorkNodes(graph)
-            return self.graph
+            return WorkNodes(graph, trace) if self._counts_flops else self.graph
 
         return trace_model
 

@@ -12,6 +12,7 @@ from ..core import Options
 from ..kernels import Op
 from ..runtime.internals import Keywords
 from ..shapes import specs
+from .flows import FoundNode
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Trace:
     launches: list[str] = field(default_factory=list)
     masks: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)
     with_lengths: dict[str, list[Job]] = field(default_factory=dict)  # ops priced by values, which a graph lacks
+    found: list[FoundNode] = field(default_factory=list)
+    has_replaced: bool = False  # whether any node has given way to those
 
     def function_called(self, job: Job) -> None:
         self.jobs.append(job)

@@ -19,6 +19,7 @@ from ..runtime.internals import Arguments
 from ..shapes import shape_mode
 from ..standins.models import StandIns
 from . import nodes
+from .flows import REPLACED, TraceFlows
 from .handlers import free_ops
 from .hosts import Tracer
 from .trace import Trace
@@ -39,9 +40,12 @@ def take_trace(
     is_wrapped = isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel))
     root: Any = model.module if is_wrapped else model
     names: list[str] = []
+    flows = TraceFlows(trace.options, trace.claimed)
 
     def finish(module: torch.nn.Module, args: Arguments, output: Any) -> Any:
         graph = internals.tracing_state().graph()
+        with internals.tracing_suspended():
+            trace.found, trace.has_replaced = flows.finish(), flows.has_replaced
         kept = {internals.traced_value(mask).unique(): count for mask, count in trace.masks}
         jobs, work = iter(trace.jobs), _keep_work(graph, graph.block(), free_ops())
         for name, calls in trace.with_lengths.items():
@@ -68,8 +72,9 @@ def take_trace(
         intercept(patches, model)
         patches.set(local, "trace", trace)
         patches.set(shape_mode.listener, "priced_by_values", trace.priced_by_values)
-        if trace.options.masked:
-            composites.HOOKS.hold(patches)
+        composites.HOOKS.hold(patches)
+        flows.enter_until(patches)
+        stand_ins.of(root).register_forward_pre_hook(flows.begin, prepend=True)
         stand_ins.of(root).register_forward_hook(finish)
         return tracer(stand_ins.of(model), stand_ins.of(inputs), aliases), names
 
@@ -88,11 +93,16 @@ def _substitute(mode: shape_mode.ShapeMode | None, tensor: torch.Tensor) -> torc
 class WorkNodes:
     """What a host is given for a graph. It would visit, and skip, the many nodes that only hold arguments."""
 
-    def __init__(self, graph: Any) -> None:
-        self._graph = graph
+    def __init__(self, graph: Any, trace: Trace | None = None) -> None:
+        self._graph, self._trace = graph, trace
 
     def nodes(self) -> list[Any]:
-        return [node for node in self._graph.nodes() if node.kind() not in _NO_WORK]
+        found = [node for node in self._graph.nodes() if node.kind() not in _NO_WORK]
+        if self._trace is None:
+            return found
+        if self._trace.has_replaced:
+            found = [node for node in found if not node.hasAttribute(REPLACED)]
+        return found + self._trace.found
 
 
 def _nodes_of(block: Any, skip: frozenset[str]) -> list[tuple[Any, str]]:

@@ -21,6 +21,8 @@ from .timeline import Timeline
 _CLAIMING = ("aten::scaled_dot_product_attention", "aten::bilinear", "aten::lstm", "aten::gru", "aten::rnn_")
 # They save their inputs before they compute, which is where a checkpoint stops if they are its last op.
 _STOPPABLE = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_HALVES = {"c10::BFloat16": "bfloat16", "c10::Half": "float16"}
+_VECTOR_PRODUCTS = ("MvBackward0", "AddmvBackward0")
 _PLAIN_SCAN = (
     "The trace has softplus and exp but no scan kernel, as a scan in plain PyTorch does. Only the matrix products of "
     "such a scan are counted; mfu() with a report from analyze() has all of it."
@@ -107,6 +109,8 @@ class Attribution:
     ) -> None:
         role, outer = self._roles[signature], stack[-1] if stack else None
         phase = outer.phase if outer else FORWARD
+        if self._labels[signature] in calls.OUTER_PRODUCTS and outer and self._is_vector_product(outer):
+            role = Role.PRICED
         if number >= 0:  # an op that autograd records: inside a backward pass, it is being done again
             if phase is BACKWARD:
                 phase = RECOMPUTE
@@ -137,12 +141,18 @@ class Attribution:
                 frame.role, frame.claim = Role.PRICED, None
         stack.append(frame)
 
+    def _is_vector_product(self, frame: _Frame) -> bool:
+        """The gradient of its matrix is an outer product."""
+        return self._labels[frame.signature] in _VECTOR_PRODUCTS
+
     def _is_part_of(self, outer: _Frame, role: Role, signature: int, number: int) -> bool:
         """Whether an event is paid for by the one around it."""
         if outer.role is Role.PRICED:
             outer.seen |= _SAVED if self._labels[signature] == "detach" else _TOUCHED
             if role is Role.PRICED and outer.priced and self._says_more(outer, signature):
                 outer.priced = self._price(signature) or outer.priced
+            elif role is Role.PRICED and outer.priced and not outer.priced.op.is_dispatched:
+                outer.priced = self._in_dtype_of(outer.priced, signature)
             return True
         if outer.role is Role.NODE and outer.claim:
             return number < 0 and role is not Role.NODE
@@ -153,6 +163,13 @@ class Attribution:
                 outer.seen |= _ALLOCATED
             return True
         return outer.role in (Role.FREE, Role.VIEW) and role not in (Role.PRICED, Role.NODE)
+
+    def _in_dtype_of(self, function: EventCost, inner: int) -> EventCost:
+        """Under autocast a Function is given float32, and its products show the dtype that it ran in."""
+        types = self._signatures[inner].types
+        if function.dtype != "float32" or self._labels[inner] not in _STOPPABLE or not isinstance(types, list):
+            return function
+        return function._replace(dtype=next((_HALVES[each] for each in _HALVES if each in types), function.dtype))
 
     def _says_more(self, outer: _Frame, signature: int) -> bool:
         """Autocast records an op again with the dtype that it runs in; flash-attn's op records the window."""

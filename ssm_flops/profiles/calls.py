@@ -21,8 +21,13 @@ _DTYPES = {
     **{"long long": "int64", "__int64": "int64", "complex<float>": "complex64", "complex<double>": "complex128"},
 }
 _NOT_TENSORS = ("", "Scalar", "ScalarList", "GenericList", "Int", "None")
-# The profiler leaves out a Function's tuples and dtypes, and closes the gap.
-_UNRECORDED = ("window_size", "dt_limit", "dtype")
+# The profiler drops a Function's strings and dtypes, and closes the gap. A tuple, or None, keeps an empty slot.
+_DROPPED = ("activation", "backend", "dtype", "out_dtype", "output_dtype", "pool_mode")
+_FLAG = re.compile(
+    r"causal|deterministic|prenorm|oflex|reverse|aligned|pack_gqa|allow_neg_eigval|disable_\w+|(return|is|use)_\w+"
+    r"|\w+_(softplus|in_fp32|first|final_state|before_gate)|zero_centered_weight"
+)
+OUTER_PRODUCTS = ("outer", "ger")
 _LAST_TENSOR, _MOST_TRIES = 14, 5000
 _TENSORS_ONLY = "The trace does not say which arguments of {} were None; the dearest reading is counted."
 _FROZEN = "A trace does not show frozen weights, so the backward pass of a fused block is counted with none."
@@ -49,11 +54,19 @@ def priced(signature: Signature, options: Options) -> EventCost:
         values = [*map(_value, signature.dims, signature.types, scalars)]
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"the shapes of {signature.name} are damaged: {signature.dims!r:.100}") from error
+    if signature.name.removeprefix("aten::") in OUTER_PRODUCTS:  # it is priced only as the gradient of a product
+        column, row = values[:2]
+        operands = {"self": column.like(column.numel, 1), "mat2": row.like(1, row.numel)}
+        return _priced(OPS["aten::mm"][0], operands, signature, options)
     spellings = OPS.get(signature.name) or [op for op in [dispatched(signature.name)] if op]
     errors = []
-    for op in sorted(spellings, key=lambda op: len(_recorded(op)) != len(values)):
+    readings = [(op, names) for op in spellings for names in _recorded(op)]
+    for op, names in sorted(readings, key=lambda each: (0, 0) if each[0].is_dispatched else _misfit(each[1], values)):
         try:
-            return _priced(op, dict(zip(_recorded(op), values, strict=False)), signature, options)
+            args = dict(zip(names, values, strict=False))
+            if not op.is_dispatched:
+                args = {name: value for name, value in args.items() if _may_be(name, value)}
+            return _priced(op, args, signature, options)
         except ShapeError as error:
             errors.append(error)
     fits = [fit for op in spellings for fit in _with_gaps(op, values, signature, options)]
@@ -71,8 +84,22 @@ def _with_gaps(op: Op, values: list[Any], signature: Signature, options: Options
                 yield _priced(op, dict(zip(names, values, strict=True)), signature, options)
 
 
-def _recorded(op: Op) -> list[str]:
-    return [name for name in op.order if op.is_dispatched or name not in _UNRECORDED]
+def _recorded(op: Op) -> list[list[str]]:
+    """The ways in which its arguments may have been recorded: one that takes a string may have been given None."""
+    droppable = [] if op.is_dispatched else [name for name in op.order if name in _DROPPED]
+    choices = (each for count in range(len(droppable), -1, -1) for each in itertools.combinations(droppable, count))
+    return [[name for name in op.order if name not in dropped] for dropped in choices]
+
+
+def _may_be(name: str, value: object) -> bool:
+    if _FLAG.fullmatch(name):
+        return isinstance(value, int) or (value is None and name != "causal")
+    return not isinstance(value, bool)
+
+
+def _misfit(names: list[str], values: list[object]) -> tuple[int, int]:
+    """Releases add arguments at the end, so where the flags lie says more than how many arguments there are."""
+    return sum(not _may_be(*pair) for pair in zip(names, values, strict=False)), abs(len(names) - len(values))
 
 
 def _priced(op: Op, args: dict[str, Any], signature: Signature, options: Options) -> EventCost:

@@ -82,4 +82,5 @@ def _read(file: Any) -> Timeline:
         timeline.device_names = {each.get("id"): str(each.get("name")) for each in devices if isinstance(each, dict)}
     if isinstance(job, dict) and isinstance(job.get("rank"), int):
         timeline.rank = job["rank"]
+        timeline.world_size = job["world_size"] if isinstance(job.get("world_size"), int) else None
     return timeline

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..report.counts import tallied
@@ -75,8 +75,15 @@ def job(ranks: Mapping[str, AnalyzedTrace]) -> AnalyzedTrace:
         sum(trace.devices for trace in traces),
         operators=sorted(operators.values(), key=lambda row: -row.seconds),
         unsupported=dict(sum((Counter(trace.unsupported) for trace in traces), Counter())),
-        assumptions=[*dict.fromkeys(sentence for trace in traces for sentence in trace.assumptions)],
+        assumptions=[*dict.fromkeys(sentence for trace in traces for sentence in trace.assumptions), *_missing(traces)],
     )
+
+
+def _missing(traces: Collection[AnalyzedTrace]) -> list[str]:
+    ranks = max(trace.world_size or 0 for trace in traces)
+    if ranks <= len(traces):
+        return []
+    return [f"The job has {ranks} ranks, and {len(traces)} of them have a trace here. The figures are of those alone."]
 
 
 def _time(seconds: float) -> str:

@@ -15,6 +15,7 @@ LAUNCH_FIELDS = 3  # correlation, time, thread
 
 _DEVICE_WORK = {"kernel": 1, "Kernel": 1, "gpu_memcpy": 0, "gpu_memset": 0}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"}
+_OUTER = ("aten::outer", "aten::ger")  # a product, where it is the gradient of one
 _STEP = "ProfilerStep#"
 
 
@@ -36,6 +37,7 @@ class Timeline:
         self.devices: set[Any] = set()
         self.device_names: dict[Any, str] = {}
         self.rank: int | None = None
+        self.world_size: int | None = None
         self._indices: dict[Any, int] = {}
         self._threads: dict[Any, int] = {}
         self._needs_shapes: dict[str, bool] = {}
@@ -67,7 +69,7 @@ class Timeline:
             if name.startswith(_STEP):
                 return self.steps.append((start, end, name.removeprefix(_STEP)))
             op = dispatched(name)
-            needs_shapes = self._needs_shapes[name] = op is not None and not op.kernel.free
+            needs_shapes = self._needs_shapes[name] = op is not None and (not op.kernel.free or name in _OUTER)
         if needs_shapes:
             fields = args.get("Input Dims"), args.get("Input type"), args.get("Concrete Inputs")
             index = self._index(name + repr(fields), name, *fields)

@@ -62,6 +62,7 @@ class AnalyzedTrace:
         steps: An ``AnalyzedTrace`` for each profiler step, by its number.
         unsupported: What was not counted, with its number of calls.
         assumptions: Sentences on what the count rests on.
+        world_size: The number of ranks in that job.
 
     Example:
         >>> with torch.profiler.profile(record_shapes=True) as profile:
@@ -81,6 +82,7 @@ class AnalyzedTrace:
     steps: dict[str, AnalyzedTrace] = field(default_factory=dict, repr=False)
     unsupported: dict[str, int] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
+    world_size: int | None = None
 
     @classmethod
     def from_profile(cls, profile: Any, *, causal: str = "masked", scan: str = "parallel") -> AnalyzedTrace:
@@ -185,6 +187,7 @@ def _analyzed(timeline: Timeline, options: Options, torch: Any) -> AnalyzedTrace
         if step.total_time_s and step.forward + step.backward:
             trace.steps[name] = step
     trace.rank, trace.unsupported, trace.assumptions = timeline.rank, dict(booked.unsupported), [*booked.assumptions]
+    trace.world_size = timeline.world_size
     if linked.earlier_ns > 1e7 * trace.total_time_s:  # over a hundredth of it
         trace.assumptions.append(
             f"{linked.earlier_ns / 1e6:.2f} ms of kernels were launched before the trace began. They lengthen its span "

@@ -52,6 +52,7 @@ class Counts:
     unsupported: dict[str, int] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     state_bytes: int | None = None  # held between tokens, when decoding
+    elementwise: int | None = None
 
     @property
     def unit(self) -> str:

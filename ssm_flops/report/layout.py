@@ -143,7 +143,10 @@ def _headline(report: Counts) -> list[str]:
     lines.append(f"Parameters: {scaled(report.params)} ({report.params:,})")
     if report.state_bytes is not None:
         lines.append(f"State and cache held: {scaled(report.state_bytes, 'B')} ({report.state_bytes:,})")
-    return [*lines, convention_sentence(report)]
+    lines.append(convention_sentence(report))
+    if report.elementwise:
+        lines.append(f"It leaves out {scaled(report.elementwise)} FLOPs of elementwise work ({report.elementwise:,}).")
+    return lines
 
 
 def notes(reports: Sequence[Counts]) -> dict[str, list[str]]:

@@ -33,6 +33,8 @@ class Report(Counts):
         unsupported: What was not counted, with its number of calls. Unless it is empty, totals are lower bounds.
         assumptions: Sentences on what the count rests on.
         state_bytes: The state and cache held between tokens, when decoding.
+        elementwise: The FLOPs that the convention leaves out, such as activations and residual adds. It is None where
+            the source cannot tell, as a checkpoint cannot.
 
     Example:
         >>> report = count("vim-small")

@@ -10,7 +10,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -64,7 +64,7 @@ StopRecomputation: type[Exception] = _private(
     "torch.utils.checkpoint._StopRecomputationError", type("NeverRaised", (Exception,), {})
 )
 _RecomputationHook = _private("torch.utils.checkpoint._recomputation_hook")
-_HigherOrderOperator = _private("torch._ops.HigherOrderOperator", _Missing)
+HigherOrderOperator = _private("torch._ops.HigherOrderOperator", type("NeverCalled", (), {}))
 pack_sequences = _private("torch._pack_padded_sequence")
 unpack_sequences = _private("torch._pad_packed_sequence")
 fits_nested_tensor = _private("torch._nested_tensor_from_mask_left_aligned")
@@ -142,7 +142,7 @@ def schema(op: Operator) -> Schema:
 
 
 def is_higher_order(op: Operator) -> bool:
-    return isinstance(op, _HigherOrderOperator)
+    return isinstance(op, HigherOrderOperator)
 
 
 def decompose(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -318,8 +318,52 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor)) and not tensor.is_nested
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a class that runs its own ops, such as torchao's weights. Its shape is the float one's."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def as_subclass(kind: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """A leaf of that class, made without its constructor."""
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
 def is_parameter_or_its_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def stored_entries(sparse: torch.Tensor) -> int:
+    with without_dispatch_modes(), without_function_modes():
+        return (sparse._values() if sparse.is_sparse else sparse.values()).numel()
+
+
+def packed_tensors(packed: Any) -> list[torch.Tensor]:
+    """The weights and biases inside one of torch.ao's packed objects."""
+    kind = packed._type().name()
+    with without_dispatch_modes():
+        if kind == "EmbeddingPackedParamsBase":
+            return [torch.ops.quantized.embedding_bag_unpack(packed)]
+        if kind == "CellParamsBase":
+            return [tensor for layer in packed.__getstate__()[0][4] for tensor in packed_tensors(layer)]
+        if kind == "LinearPackedParamsBase":
+            return [tensor for tensor in packed.__getstate__()[0] if tensor is not None]
+        return [tensor for tensor in packed.unpack() if tensor is not None] if kind.startswith("Conv") else []
+
+
+def packed_geometry(packed: Any) -> dict[str, Any]:
+    """The arguments of the convolution that a packed object is for."""
+    if not packed._type().name().startswith("Conv"):
+        return {}
+    names = "stride", "padding", "dilation", "output_padding", "groups"
+    return {"transposed": packed.transpose(), **{name: getattr(packed, name)() for name in names}}
+
+
+def is_packing_sequences() -> bool:
+    """Whether the op that is running was called by the utilities for packed sequences."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("ssm_flops."):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch.nn.utils.rnn"
 
 
 def node_number(node: Node) -> int:
@@ -399,6 +443,7 @@ def spare_dynamo() -> None:
 
 
 SHAPE_FUNCTIONS = "torch.fx.experimental.symbolic_shapes"  # which the first op on meta tensors imports
+HIGHER_ORDER_COMPILER = "torch._higher_order_ops.utils", "_hop_compile_and_call"
 HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)
 CHECKPOINT_DEVICE = torch.utils.checkpoint, "_infer_device_type"  # up to torch 2.2 it must not answer "meta"
 ARGUMENT_CHECKS = torch.distributions.Distribution, "_validate_args"

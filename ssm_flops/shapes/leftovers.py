@@ -82,9 +82,12 @@ class Made:
             self._references = [reference for reference in self._references if reference() is not None]
             self._sweep_at = _FIRST_SWEEP + 2 * len(self._references)
 
+    def alive(self) -> dict[int, torch.Tensor]:
+        return {id(tensor): tensor for reference in self._references if (tensor := reference()) is not None}
+
     def settle(self, device: torch.device | None = None) -> None:
         """Marks those that are still alive. With a ``device``, the constants among them become real there."""
-        alive = {id(tensor): tensor for reference in self._references if (tensor := reference()) is not None}
+        alive = self.alive()
         with internals.without_dispatch_modes(), internals.without_function_modes():
             for tensor in alive.values():
                 _mark(tensor)

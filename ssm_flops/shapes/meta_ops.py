@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -11,14 +12,15 @@ import torch
 from ..core import Options
 from ..kernels import Op, dispatched, table
 from ..runtime import internals
-from ..runtime.containers import map_tensors, mapped
+from ..runtime.containers import map_tensors, mapped, tensors_in
 from ..runtime.internals import Arguments, Keywords, Operator
 from . import specs
 
 _MOST_REMEMBERED = 20_000
-_BY_TYPE_ALONE = (torch.ScriptObject, torch.Generator)
+_SPARSE_MAKERS = ("aten::_to_sparse", "aten::_sparse_coo_tensor", "aten::sparse_compressed_tensor")
+_LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 _RESIZES = ("aten::resize_", "aten::resize_as_", "aten::set_")
-_SHAPED_BY_TABLE = ("conv", "matmul", "addmm", "grouped_mm", "linear", "attention")
+_SHAPED_BY_TABLE = ("conv", "matmul", "addmm", "grouped_mm", "linear", "attention", "quantised_pointwise")
 _CHANGING_DTYPE = ("aten::_int_mm", "aten::_scaled_mm")
 
 
@@ -30,18 +32,28 @@ class OpInfo(NamedTuple):
     needs_values: bool
     is_pointwise: bool
     allocates: bool  # without writing
+    makes_sparse: bool
 
     def named(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
         return {**dict(zip(self.schema.arguments, args, strict=False)), **kwargs}
 
 
 @functools.cache
-def _facts(func: Operator) -> tuple[internals.Schema, bool, bool, bool, bool, bool]:
+def _facts(func: Operator) -> tuple[internals.Schema, bool, bool, bool, bool, bool, bool]:
     schema, tags = internals.schema(func), {tag.name for tag in func.tags}
     reshapes = "inplace_view" in tags or schema.name in _RESIZES or "out" in schema.written
     needs_values = bool(tags & {"data_dependent_output", "dynamic_output_shape"})
     allocates = schema.name.startswith(("aten::empty", "aten::new_empty"))
-    return schema, reshapes, "nondeterministic_seeded" in tags, needs_values, "pointwise" in tags, allocates
+    makes_sparse = schema.name.startswith(_SPARSE_MAKERS)
+    return (
+        schema,
+        reshapes,
+        "nondeterministic_seeded" in tags,
+        needs_values,
+        "pointwise" in tags,
+        allocates,
+        makes_sparse,
+    )
 
 
 def info(func: Operator) -> OpInfo:
@@ -66,12 +78,12 @@ def signature(values: Iterable[object], tensors: list[torch.Tensor]) -> tuple[An
             key.append(signature(value, tensors))
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
-            try:
-                key.append((value.shape, value.stride(), value.dtype))
-            except RuntimeError:  # nested or sparse: equal to nothing
-                key.append(object())
+            is_dense = value.layout is torch.strided and not value.is_nested and not isinstance(value, _LAZY)
+            key.append((value.shape, value.stride(), value.dtype) if is_dense else object())  # equal to nothing
+        elif kind is torch.ScriptObject:  # such as packed weights
+            key.append(object())
         else:
-            key.append(kind if kind in _BY_TYPE_ALONE else (kind, value))  # True, 1 and 1.0 promote differently
+            key.append(kind if kind is torch.Generator else (kind, value))  # True, 1 and 1.0 promote differently
     return tuple(key)
 
 
@@ -88,6 +100,7 @@ def run(func: Operator, op: OpInfo, key: Hashable, args: Arguments, kwargs: Keyw
     if op.reshapes:
         return func(*args, **kwargs)
     if op.schema.written and None not in op.schema.returns and op.schema.name.startswith("aten::"):
+        _check_once(func, op, key, args, kwargs)
         results = [op.named(args, kwargs)[name] for name in op.schema.returns if name]
         return results[0] if len(results) == 1 else tuple(results) or None
     key = func, key, torch.get_default_dtype(), table.version
@@ -100,6 +113,21 @@ def run(func: Operator, op: OpInfo, key: Hashable, args: Arguments, kwargs: Keyw
             _remembered.clear()
         _remembered[key] = map_tensors(result, lambda tensor: _Fresh(tensor.shape, tensor.stride(), tensor.dtype))
     return result
+
+
+def _check_once(func: Operator, op: OpInfo, key: Hashable, args: Arguments, kwargs: Keywords) -> None:
+    """An in-place op changes no shape, but raises if its operands do not fit."""
+    if (func, key) in _remembered or op.random:
+        return
+    if (op.is_pointwise or op.schema.name == "aten::copy_") and len(op.schema.written) == 1:
+        target, *others = tensors_in((args, kwargs))
+        for other in others:
+            if torch.broadcast_shapes(target.shape, other.shape) != target.shape:
+                raise RuntimeError(f"{op.schema.name} cannot write {tuple(other.shape)} into {tuple(target.shape)}")
+    else:
+        with contextlib.suppress(NotImplementedError):
+            func(*args, **kwargs)
+    _remembered[func, key] = True
 
 
 def _rebuild(fresh: _Fresh) -> torch.Tensor:

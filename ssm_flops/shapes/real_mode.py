@@ -12,13 +12,13 @@ from ..core.errors import InputError
 from ..runtime import internals
 from ..runtime.containers import map_tensors, tensors_in
 from ..runtime.internals import Arguments, Keywords, Operator
-from . import draws
+from . import draws, values
 from .meta_ops import OpInfo
+from .recipes import ONE_DRAW
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return internals.has_own_storage(tensor) and not internals.is_wrapper(tensor) and not tensor.is_quantized
 
 
 class RealMode:
@@ -26,6 +26,7 @@ class RealMode:
 
     def __init__(self) -> None:
         self.generators = draws.Generators()
+        self._has_drawn = False  # a number that control flow may follow
         self._own: dict[int, StorageWeakRef] = {}
         self._copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
@@ -45,11 +46,19 @@ class RealMode:
         """Whether it is known to be older than the pass."""
         return _has_storage(tensor) and not tensor.is_meta and internals.storage_id(tensor) not in self._own
 
+    def living(self) -> int:
+        """How many of the storages that the pass has made still exist."""
+        return sum(not storage.expired() for storage in self._own.values())
+
     def run_signed(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
     ) -> Any:
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
             return self._adopt(func(*args, **kwargs))  # torch.tensor(...), but not a NumPy array's memory
+        if op.needs_values:
+            values.listener.reads += 1
+            if self._has_drawn:
+                values.listener.assume(ONE_DRAW)
         named = op.named(args, kwargs)
         written = {id(tensor) for tensor in tensors_in([named.get(name) for name in _written(op)])}
         originals: dict[int, torch.Tensor] = {}
@@ -65,6 +74,8 @@ class RealMode:
         if fills_out or not (op.schema.is_view or op.reshapes):
             args, kwargs = map_tensors((args, kwargs), protected)
         result = self._draw(func, named, tensors, args, kwargs) if op.random else func(*args, **kwargs)
+        if op.random and isinstance(result, torch.Tensor) and not op.schema.written:
+            self._has_drawn |= result.numel() == 1 or not result.is_floating_point()
         if not op.schema.is_view and not op.schema.written:
             for output in tensors_in(result):
                 self._adopt(output)

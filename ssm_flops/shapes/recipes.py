@@ -19,16 +19,17 @@ aten = torch.ops.aten
 Replay = Callable[[list[torch.Tensor]], Any]
 
 _EVEN_ROUTING = "Choices made by topk are taken to be spread evenly; with experts of one size the total is the same."
-_ONE_DRAW = "The control flow depends on a random number, and one draw of it is counted."
+ONE_DRAW = "The code reads a random number, which may steer it, and one draw is counted."
 
 # Their result depends on no value of their first argument: a constant, or the argument that holds it.
 _CONSTANTS = {"zeros_like": 0, "new_zeros": 0, "zero_": 0, "ones_like": 1, "new_ones": 1}
 _FILLED_BY = {"full_like": "fill_value", "new_full": "fill_value", "fill_": "value"}
+_FILLERS = {"zeros", "ones", "full", *_CONSTANTS, *_FILLED_BY}
 
 
 class Recipes:
-    def __init__(self, generators: draws.Generators) -> None:
-        self._generators = generators
+    def __init__(self, generators: draws.Generators, *, remarks_integers: bool) -> None:
+        self._generators, self._remarks_integers = generators, remarks_integers
         self._seeds = itertools.count()
 
     def note(
@@ -36,6 +37,8 @@ class Recipes:
     ) -> None:
         """The results get a recipe if all the inputs have one. A tensor that is overwritten otherwise loses its own."""
         inputs = values.sources(tensors)
+        if op.schema.name == "aten::native_batch_norm" and args[5]:  # in training, though its schema does not say so
+            values.forget(args[3:5])
         if inputs is None:
             _note_unknown(func, op, args, kwargs, result)
         elif op.schema.written:
@@ -45,7 +48,9 @@ class Recipes:
         elif not op.allocates:
             replay = _replay(func, args, kwargs)
             for index, output in enumerate(tensors_in(result)):
-                values.assign(output, values.result_of(functools.partial(_one_of, replay, index), inputs, output))
+                recipe = values.result_of(functools.partial(_one_of, replay, index), inputs, output)
+                recipe.is_constant = op.schema.name.removeprefix("aten::") in _FILLERS
+                values.assign(output, recipe)
 
     def _note_draw(
         self, func: Operator, op: OpInfo, inputs: values.Sources, args: Arguments, kwargs: Keywords, result: Any
@@ -64,7 +69,7 @@ class Recipes:
         def seeded(*args: Any, **kwargs: Any) -> Any:
             return draws.draw(func, args, kwargs, draws.copy_of(generator))
 
-        assumption = _ONE_DRAW if result.is_floating_point() else ""
+        assumption = ONE_DRAW if result.is_floating_point() or self._remarks_integers else ""
         recipe = values.result_of(_replay(seeded, args, kwargs), inputs, result, assumption)
         recipe.is_readable &= not is_data
         recipe.is_exact &= is_first
@@ -128,7 +133,9 @@ def _fill(output: torch.Tensor, value: object) -> None:
     is_whole = output.numel() * output.element_size() == output.untyped_storage().nbytes()
     if is_whole and isinstance(value, (int, float, complex)) and not isinstance(output, torch.nn.Parameter):
         shape, dtype = output.shape, output.dtype
-        values.assign(output, values.result_of(lambda _: torch.full(shape, value, dtype=dtype), (), output))
+        recipe = values.result_of(lambda _: torch.full(shape, value, dtype=dtype), (), output)
+        recipe.is_constant = True
+        values.assign(output, recipe)
 
 
 def _spread_evenly(args: Arguments, indices: torch.Tensor) -> None:

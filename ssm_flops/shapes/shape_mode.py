@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from ..core.errors import SsmFlopsError, UnsupportedError
+from ..core.errors import NeedsValuesError, SsmFlopsError, UnsupportedError
 from ..kernels import Op, table
 from ..runtime import internals
 from ..runtime.containers import map_tensors, tensors_in
 from ..runtime.internals import Arguments, Keywords, Operator
 from ..runtime.threads import restorable
-from . import meta_ops, values
+from . import meta_ops, sparse, specs, values
 from .draws import Generators
 from .leftovers import Made
 from .meta_ops import OpInfo
@@ -23,6 +24,7 @@ from .recipes import Recipes
 aten = torch.ops.aten
 _META = internals.META
 
+_MOST_CHECKED = 2**22  # indices
 HOW_TO_ADD = "Add one with ssm_flops.register_kernel, or name a kernel that it equals in `handlers`."
 
 
@@ -34,10 +36,11 @@ listener = restorable(_Listener())  # who hears of the ops whose price depends o
 
 
 class ShapeMode(internals.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, *, is_one_pass: bool = False) -> None:
+        """In a ``shape_only()`` block, random integers are the inputs. In one pass they are the model's own."""
         super().__init__()
         self.generators, self.made = Generators(), Made()
-        self._recipes = Recipes(self.generators)
+        self._recipes = Recipes(self.generators, remarks_integers=is_one_pass)
         self._ops: dict[tuple[Operator, int], OpInfo] = {}
         self._twins: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
@@ -55,7 +58,7 @@ class ShapeMode(internals.DispatchMode):
         with internals.tracing_suspended():
             result = self.run(func, args, kwargs or {})
         if func is aten.convolution.default:
-            _trace_convolution(state.graph(), args, result)
+            trace_convolution(state.graph(), args, result)
         return result
 
     def info(self, func: Operator) -> OpInfo:
@@ -85,6 +88,8 @@ class ShapeMode(internals.DispatchMode):
         for tensor in tensors:
             if not tensor.is_meta:
                 return self._run_on_real(func, op, key, tensors, args, kwargs)
+        if op.makes_sparse:
+            return sparse.run(func, op, args, kwargs, _with_values)
         if op.schema.is_view:
             return args[0] if func is aten.lift_fresh.default else func(*args, **kwargs)
         if func is aten.set_.source_Storage_storage_offset and args[1].device != _META:  # torch.load
@@ -101,6 +106,8 @@ class ShapeMode(internals.DispatchMode):
             if isinstance(error, NotImplementedError) or "fake impl" in str(error):
                 raise UnsupportedError(f"{op.schema.name} has no rule for its output shapes. {HOW_TO_ADD}") from error
             raise
+        if func is aten.embedding.default:
+            _check_rows(args[0], args[1])
         self._recipes.note(func, op, tensors, args, kwargs, result)
         return result
 
@@ -110,7 +117,9 @@ class ShapeMode(internals.DispatchMode):
 
     def copy(self, real: torch.Tensor) -> torch.Tensor:
         """As ``twin``, also for a meta tensor, whose values a write would change."""
-        if real.layout is not torch.strided or real.is_quantized:
+        if specs.is_sparse(real):
+            return real.detach()  # no op on shapes writes to one
+        if not internals.has_own_storage(real) or real.is_quantized or internals.is_wrapper(real):
             return torch.empty(real.shape, dtype=torch.float32 if real.is_quantized else real.dtype, device=_META)
         key = internals.storage_id(real)
         is_new = key not in self._twins
@@ -132,9 +141,15 @@ class ShapeMode(internals.DispatchMode):
         """Whether it is known to be older than the pass."""
         return not tensor.is_meta
 
+    def living(self) -> int:
+        """How many of the tensors that the pass has made still exist."""
+        return len(self.made.alive())
+
     def _run_on_real(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
     ) -> Any:
+        if op.makes_sparse or any(map(specs.is_sparse, tensors)):
+            return sparse.run(func, op, args, kwargs, _with_values)
         if func is aten.lift_fresh.default:  # torch.tensor(...)
             return _with_values(args[0])
         if not op.schema.written and "device" not in op.schema.arguments and all(map(self._is_number, tensors)):
@@ -167,13 +182,25 @@ class ShapeMode(internals.DispatchMode):
         return map_tensors(result, _with_values)
 
 
+def _check_rows(table: torch.Tensor, indices: torch.Tensor) -> None:
+    """A real run would fail here. The count goes on, since it is that of a model with a longer table."""
+    recipe = values.recipe_of(indices)
+    if recipe is None or recipe.assumption or not recipe.is_readable or not 0 < indices.numel() <= _MOST_CHECKED:
+        return
+    with contextlib.suppress(NeedsValuesError):
+        if int(values.evaluated(recipe, values.Layout.of(indices)).max()) >= len(table):
+            values.listener.assume(
+                f"An embedding of {len(table):,} rows is asked for a later one, so the model cannot run this input."
+            )
+
+
 def _with_values(real: torch.Tensor) -> torch.Tensor:
     meta = values.Layout.of(real).over(torch.UntypedStorage(real.untyped_storage().nbytes(), device=_META))
     values.assign(meta, values.copy_of(real))
     return meta
 
 
-def _trace_convolution(graph: Any, args: Arguments, result: torch.Tensor) -> None:
+def trace_convolution(graph: Any, args: Arguments, result: torch.Tensor) -> None:
     """The tracer records the ``_convolution`` inside ``convolution``, which no op under a dispatch mode reaches."""
     backend_flags = (False, False, True, True)
     inputs = [

@@ -16,10 +16,18 @@ from ..runtime.containers import mapped, tensors_in
 from . import values
 
 DTYPE_NAMES = {value: str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype}
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 MASKED_OUT = -1e4  # additive masks use this or less; a bias such as Swin's -100 is not a mask
 
 
+def is_sparse(tensor: torch.Tensor) -> bool:
+    return tensor.layout in _SPARSE
+
+
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    if is_sparse(tensor):
+        stored = internals.stored_entries(tensor)
+        return TensorSpec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], tensor.requires_grad, stored=stored)
     if tensor.is_nested:  # padded, as an upper bound
         shape = tuple(map(max, zip(*(piece.shape for piece in tensor.unbind()), strict=True)))
         return TensorSpec((tensor.size(0), *shape), DTYPE_NAMES[tensor.dtype])
@@ -37,6 +45,10 @@ def call_of(op: Op, args: Mapping[str, Any], options: Options, outputs: object =
     described = {name: describe(value) for name, value in call.args.items()}
     kernel = op.kernel
     for name, tensor in call.args.items():
+        if name == "packed":
+            described.update(_unpacked(tensor, len(described["input"].shape)))
+        elif name == "params" and "quantized" in op.name:
+            described[name] = describe([weight for layer in tensor for weight in internals.packed_tensors(layer)])
         if not isinstance(tensor, torch.Tensor):
             continue
         if name in kernel.reads:
@@ -44,6 +56,16 @@ def call_of(op: Op, args: Mapping[str, Any], options: Options, outputs: object =
         elif options.masked and name in kernel.masks + kernel.blocks:
             described[name] = described[name]._replace(kept=kept_by(tensor, true_keeps=name in kernel.masks))
     return Call(op.name, described, tuple([spec_of(tensor) for tensor in tensors_in(outputs)]))
+
+
+def _unpacked(packed: object, axes: int) -> dict[str, Any]:
+    """The arguments that torch.ao's layers keep in objects of their own."""
+    weight, *bias = (TensorSpec(tuple(each.shape), "int8") for each in internals.packed_tensors(packed))
+    geometry = internals.packed_geometry(packed)
+    if geometry and len(weight.shape) > axes:  # a 1-D convolution is kept as a 2-D one
+        weight = weight.like(*weight.shape[:2], weight.shape[-1])
+        geometry = {name: value[1:] if isinstance(value, list) else value for name, value in geometry.items()}
+    return {"weight": weight, "bias": bias[0] if bias else None, **geometry}
 
 
 def integers_in(tensor: torch.Tensor) -> tuple[int, ...] | None:

@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core.errors import AssumptionWarning, NeedsValuesError
 from ..runtime import internals
+from ..runtime.containers import tensors_in
 from ..runtime.threads import restorable
 
 LARGEST_BYTES = 2**28
@@ -39,7 +40,17 @@ class Layout(NamedTuple):
 class Recipe:
     """How to fill one storage: ``make`` is given the real tensors that ``inputs`` stand for."""
 
-    __slots__ = ("assumption", "inputs", "is_exact", "is_readable", "make", "nbytes", "result")
+    __slots__ = (
+        "assumption",
+        "inputs",
+        "is_constant",
+        "is_exact",
+        "is_live",
+        "is_readable",
+        "make",
+        "nbytes",
+        "result",
+    )
 
     def __init__(
         self,
@@ -51,6 +62,8 @@ class Recipe:
         self.make, self.inputs, self.nbytes = make, inputs, nbytes
         self.assumption: str = assumption or next((recipe.assumption for recipe, _ in inputs if recipe.assumption), "")
         self.result: torch.UntypedStorage | None = None
+        self.is_constant = False
+        self.is_live = False  # whether it reads memory that NumPy can write to behind torch's back
         self.is_readable = True  # random data is not: control flow on it is control flow on activations
         self.is_exact = True  # whether a real run would have these very values, and not only ones like them
         for recipe, _ in inputs:
@@ -107,13 +120,49 @@ def sources(tensors: Sequence[torch.Tensor]) -> Sources | None:
         recipe = recipe_of(tensor)
         if recipe is None:
             return None
-        found.append((recipe, Layout.of(tensor)))
+        found.append((_as_of_now(recipe) if recipe.is_live else recipe, Layout.of(tensor)))
     return found
 
 
 def copy_of(real: torch.Tensor) -> Recipe:
     storage = real.untyped_storage()
-    return Recipe(lambda _: storage.cpu(), (), storage.nbytes())
+    recipe = Recipe(lambda _: storage.cpu(), (), storage.nbytes())
+    recipe.is_live = not storage.resizable() and storage.nbytes() <= LARGEST_BYTES
+    return recipe
+
+
+def _as_of_now(live: Recipe) -> Recipe:
+    with internals.without_dispatch_modes(), internals.without_function_modes():
+        storage = live.evaluate().clone()
+    return Recipe(lambda _: storage, (), storage.nbytes(), live.assumption)
+
+
+def may_be_an_output(tensor: torch.Tensor) -> bool:
+    """Whether it holds floats, or was filled with one number."""
+    with internals.without_function_modes(), internals.tracing_suspended():
+        recipe = recipe_of(tensor) if tensor.is_meta else None
+        return recipe is not None and (tensor.is_floating_point() or recipe.is_constant)
+
+
+def forget(overwritten: object) -> None:
+    """The tensors in it have been written to by code that is not followed, such as a kernel."""
+    with internals.without_function_modes(), internals.tracing_suspended():
+        for tensor in tensors_in(overwritten):
+            if tensor.is_meta and internals.has_own_storage(tensor):
+                assign(tensor, None)
+
+
+def shared_with_numpy(tensor: torch.Tensor) -> torch.Tensor:
+    """A real tensor with its values, through which writes reach it, but not what was made from it before."""
+    real = read(tensor, "numpy()")
+    recipe = recipe_of(tensor) if tensor.is_meta else None
+    if recipe is None or recipe.is_live:
+        return real
+    storage = real.untyped_storage().clone()
+    live = Recipe(lambda _: storage, (), storage.nbytes(), recipe.assumption)
+    live.is_live, live.is_exact = True, recipe.is_exact
+    assign(tensor, live)
+    return Layout.of(tensor).over(storage)
 
 
 def result_of(
@@ -156,6 +205,7 @@ def read(tensor: torch.Tensor, asked_by: str) -> torch.Tensor:
                 f"the code's control flow needs real values: {asked_by} reads a tensor of shape {tuple(tensor.shape)} "
                 f"that depends on weights or activations. {ADVICE}"
             )
+        listener.reads += 1
         if recipe.assumption:
             listener.assume(recipe.assumption)
         return evaluated(recipe, Layout.of(tensor))
@@ -172,6 +222,7 @@ def _warn(sentence: str) -> None:
 
 class _Listener(threading.local):
     assume: Callable[[str], object] = staticmethod(_warn)
+    reads = 0
 
 
 listener = restorable(_Listener())  # who hears what a value that is read rests on

@@ -97,7 +97,11 @@ def open_config(file: Path, origin: str, settings: Settings) -> LiveModel:
             return Transformer(getattr(transformers, auto).from_config(config, trust_remote_code=True), takes)
         config = transformers.CONFIG_MAPPING[kind].from_dict(_floats(stored))
         takes = _set_chunk_size(config, settings)
-        return Transformer(_build(transformers, config), takes)
+        source = Transformer(_build(transformers, config), takes)
+    built, named = type(source.model).__name__, config.architectures or []
+    if named and built.lower() not in map(str.lower, named):
+        source.not_counted[f"what {named[0]} adds to {built}, since transformers has no such class"] = 1
+    return source
 
 
 def _mamba_ssm_model(stored: dict[str, Any], settings: Settings) -> LiveModel:
@@ -138,8 +142,9 @@ def _floats(value: Any) -> Any:
 def _build(transformers: Any, config: Any) -> Any:
     # A config may name a kernel repository as its attention, which would be downloaded and run.
     config._attn_implementation = None
+    spellings = {name.lower(): name for name in dir(transformers)}  # early configs have LLaMAForCausalLM
     for architecture in config.architectures or ():
-        kind = getattr(transformers, architecture, None)
+        kind = getattr(transformers, spellings.get(architecture.lower(), architecture), None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             dtype = getattr(config, "dtype", None) or vars(config).get("torch_dtype")
             return kind(config).to(dtype) if isinstance(dtype, torch.dtype) else kind(config)

@@ -66,6 +66,7 @@ class LiveModel:
 
     def __init__(self, model: nn.Module, takes: Iterable[str]) -> None:
         self.model, self.takes = model, set(takes)
+        self.not_counted: dict[str, int] = {}
 
     def sample(self, request: Request) -> Sample:
         raise NotImplementedError
@@ -83,5 +84,6 @@ class LiveModel:
             report,
             input={"batch": request.batch, **sample.described} if sample.described else report.input,
             assumptions=[*sample.assumptions, *report.assumptions],
+            unsupported={**self.not_counted, **report.unsupported},
             state_bytes=sample.state_bytes,
         )

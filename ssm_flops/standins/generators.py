@@ -17,9 +17,12 @@ import torch
 
 from ..runtime.patches import Patches, SharedPatches
 from ..runtime.threads import restorable
+from ..shapes import values
 from ..shapes.draws import Generators
+from ..shapes.recipes import ONE_DRAW
 
 _CPU = torch.device("cpu")
+_SETTERS = ("seed", "getstate", "setstate", "get_state", "set_state")
 _CUDA_SEEDERS = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
 
 
@@ -57,6 +60,8 @@ def _routed(original: Callable[..., Any], library: str, name: str) -> Callable[.
             return original(*args, **kwargs)
         if library == "cuda":
             return None
+        if name not in _SETTERS:
+            values.listener.assume(ONE_DRAW)
         return getattr(getattr(_local.private, library), name)(*args, **kwargs)
 
     return call

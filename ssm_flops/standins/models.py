@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import sys
 import threading
 import weakref
@@ -56,6 +57,7 @@ class StandIns:
         self._unfilled: list[tuple[Any, Any]] = []  # not recursion: objects can be chained without end
         self._hooks: deque[tuple[Any, Any]] = deque()
         self._finalised: list[object] = []
+        self._modules: list[tuple[dict[str, Any], dict[str, Any]]] = []  # their attributes now, and at first
         self._objects = 0
         patches.callback(self._close)
 
@@ -81,12 +83,25 @@ class StandIns:
     def has(self, value: object) -> bool:
         return id(value) in self._copies
 
+    def has_new_settings(self) -> bool:
+        """Whether a module has gained an attribute, or changed one that was a flag, a number or None."""
+        for now, before in self._modules:
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            for name, value in before.items():
+                if type(value) in _ATOMS and name != "training" and now.get(name) is not value:
+                    return True
+            if any(not callable(now[name]) for name in now.keys() - before.keys()):
+                return True
+        return False
+
     def _close(self) -> None:
         """Lets go of the copies. A copy's ``__del__`` would close the file, or the like, that it shares."""
         for duplicate in self._finalised:
             with contextlib.suppress(TypeError):
                 duplicate.__class__ = _without_finaliser(type(duplicate))
         self._finalised, self._copies, self._originals = [], {}, []
+        self._modules = []
 
     def remember(self, original: object, duplicate: Value) -> Value:
         self._copies[id(original)] = self._copies[id(duplicate)] = duplicate
@@ -266,6 +281,7 @@ class StandIns:
                 self._objects = 0
                 state[name] = self.begun(value)
         _attributes(duplicate).update(state)
+        self._modules.append((_attributes(duplicate), state))
 
 
 def _has_plain_items(container: Any) -> bool:

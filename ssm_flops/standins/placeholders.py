@@ -85,7 +85,7 @@ class TritonKernel:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return launches.launch(self.__name__, None)
+        return launches.launch(self.__name__, None, (args, kwargs))
 
 
 class Autotuner(TritonKernel):

@@ -44,7 +44,8 @@ def _reader(method: str) -> Callable[..., Any]:
     def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         mode = current_shape_mode()
         with internals.tracing_suspended(), internals.without_dispatch_modes():
-            real = values.read(mode.twin(tensor) if mode else tensor, f"{method}()")
+            twin = mode.twin(tensor) if mode else tensor
+            real = values.read(twin, "tolist()") if method == "tolist" else values.shared_with_numpy(twin)
             return getattr(real, method)(*args, **kwargs)
 
     return read

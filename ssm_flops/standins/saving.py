@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -56,4 +56,4 @@ def install(patches: Patches) -> None:
     reroute(patches, torch.serialization.save, _save)
     for module, path in _OTHER_SAVERS:
         if module in sys.modules:
-            reroute(patches, functools.reduce(getattr, path.split("."), sys.modules[module]), _refuse)
+            reroute(patches, operator.attrgetter(path)(sys.modules[module]), _refuse)

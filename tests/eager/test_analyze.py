@@ -210,7 +210,7 @@ def test_an_op_without_a_rule_is_listed_or_refused():
         analyze(model, torch.randn(8), strict=True)
 
 
-def test_a_scan_loop_under_an_unknown_name_is_not_missed_silently():
+def test_the_name_of_a_parameter_makes_no_scan():
     class Mixer(nn.Module):
         def __init__(self):
             super().__init__()
@@ -219,8 +219,7 @@ def test_a_scan_loop_under_an_unknown_name_is_not_missed_silently():
         def forward(self, x):
             return (x * self.A_log).cumsum(0)
 
-    assert analyze(Mixer(), torch.randn(3, 4)).unsupported == {"the plain PyTorch scan of Mixer": 1}
-    assert list(traced(Mixer(), torch.randn(3, 4)).unsupported_ops()) == ["opaque::scan_in_plain_pytorch"]
+    assert analyze(Mixer(), torch.randn(3, 4), strict=True).total == count(Mixer(), torch.randn(3, 4)) == 0
 
 
 def test_work_in_another_thread_is_not_missed_silently():

@@ -219,13 +219,13 @@ def test_hooks_run_report_and_look_their_module_up():
     def once(module, args, output):
         seen.append((names[module], tuple(output.shape)))
         handle.remove()
-        module.last = output
+        module.weight.data.zero_()
         return output @ model[0].weight
 
     handle = model[1].register_forward_hook(once)
     assert analyze(model, torch.ones(4)).by_module == {"": 48, "0": 16, "1": 32}
     assert analyze(model, torch.ones(4), extra_ignore_modules=[model[1]]).total == 16
-    assert seen == [("1", (4,))] * 2 and not hasattr(model[1], "last") and "__eq__" not in vars(nn.Module)
+    assert seen == [("1", (4,))] * 2 and model[1].weight.all() and "__eq__" not in vars(nn.Module)
 
 
 @both_ways

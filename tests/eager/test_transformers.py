@@ -123,7 +123,6 @@ def test_the_users_cache_is_left_as_it_was():
     assert (report.by_kind["attention"], cache.get_seq_length()) == (2 * 6 * 2 * 32, 5)
 
 
-def test_other_recurrences_are_reported():
-    assert list(analyze(build("Rwkv", **SMALL), tokens(4)).unsupported) == [
-        "the plain PyTorch scan of RwkvSelfAttention"
-    ]
+def test_the_two_recurrences_of_rwkv_are_found():
+    report = analyze(build("Rwkv", **SMALL), tokens(8), strict=True)
+    assert report.by_kind["scan"] == SMALL["num_hidden_layers"] * 2 * 6 * 8 * SMALL["hidden_size"]

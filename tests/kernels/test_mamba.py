@@ -57,11 +57,15 @@ def test_fused_mamba2_is_the_sum_of_its_parts(B, L, G, P, N, Q, mlp, norm, optio
         {},
         dict(B=spec(768, 16), C=spec(768, 16)),
         dict(B=spec(1, 4, 16, 256), C=spec(1, 4, 16, 256)),
-        dict(A=spec(768, 16, dtype="complex64"), B=spec(1, 16, 512), C=spec(1, 16, 512)),
     ],
 )
-def test_B_and_C_may_be_constant_grouped_or_complex(changed):
+def test_B_and_C_may_be_constant_or_grouped(changed):
     assert cost("SelectiveScanFn", **{**scan_args(), **changed}) == 9 * 256 * 768 * 16
+
+
+def test_a_complex_state_costs_four_real_ones():
+    changed = dict(A=spec(768, 16, dtype="complex64"), B=spec(1, 16, 512), C=spec(1, 16, 512))
+    assert cost("SelectiveScanFn", **{**scan_args(), **changed}) == 4 * 9 * 256 * 768 * 16
 
 
 def test_naive_and_stateless_scans():

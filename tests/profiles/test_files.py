@@ -76,7 +76,7 @@ def test_each_dtype_has_its_peak(write, profiled, options, teraflops):
 def test_flash_attention_once_with_its_window_and_its_backward(write, profiled):
     qkv, forward, backward = [[1, 8192, 1, 8]] * 3, {"Sequence number": 4}, {"Sequence number": 4, "Fwd thread id": 1}
     events = [
-        op("FlashAttnFunc", 0, 9, *qkv, 0.0, None, True, 0.0, None, False, False, True, **forward),
+        op("FlashAttnFunc", 0, 9, *qkv, 0.0, None, True, None, 0.0, None, False, False, True, **forward),
         op("flash_attn::_flash_attn_forward", 1, 7, *qkv, 0.0, 1.0, True, 127, 0),
         op("autograd::engine::evaluate_function: FlashAttnFuncBackward", 10, 9, thread=2, **backward),
         op("flash_attn::_flash_attn_backward", 11, 7, *qkv, *qkv, *qkv, 0.0, 1.0, True, 127, 0, thread=2),

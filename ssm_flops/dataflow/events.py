@@ -1,0 +1,125 @@
+"""The graph of a pass: each op is an event, which reads what earlier events wrote."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .roles import JOINING, Role
+
+Axes = tuple[tuple[int, int], ...]  # the size and stride of each axis along which a view has different elements
+
+
+class Site(NamedTuple):
+    """A place in the user's code."""
+
+    file: str
+    line: int
+    instruction: int
+
+
+class Memory:
+    """One storage."""
+
+    __slots__ = ("base", "latest", "nbytes", "regions", "written_axes")
+
+    def __init__(self, event: Event, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.base = self.latest = event  # the last event that wrote all of it, and the last that wrote any of it
+        self.regions: dict[tuple[int, Axes], Event] = {}  # what has written single views of it since
+        self.written_axes: Axes | None = None  # of those views, if they all have the same
+
+
+class Read(NamedTuple):
+    """One operand of an event."""
+
+    source: Event
+    memory: Memory
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    numel: int  # without the repeats of an expanded axis
+    is_whole: bool  # it has all that its source wrote
+    is_slice: bool  # it has only part of the storage
+    requires_grad: bool
+
+    @property
+    def axes(self) -> Axes:
+        return axes_of(self.shape, self.stride)
+
+
+def axes_of(shape: Iterable[int], stride: Iterable[int]) -> Axes:
+    return tuple([(size, step) for size, step in zip(shape, stride, strict=True) if size > 1 and step])
+
+
+class Event:
+    __slots__ = (
+        *("axis", "booking", "from_input", "from_position", "from_weight", "index", "is_complex", "is_explained"),
+        *("is_float", "macs", "memory", "name", "numel", "reads", "role", "scalar", "shape", "site", "users"),
+    )
+
+    def __init__(self, index: int, name: str, role: Role, reads: list[Read]) -> None:
+        self.index, self.name, self.role, self.reads = index, name, role, reads
+        self.users: list[Event] = []
+        self.shape: tuple[int, ...] = ()
+        self.numel = self.macs = 0
+        self.is_float = self.is_complex = False
+        self.from_input = self.from_weight = self.from_position = False
+        self.is_explained = False  # it is part of something that has been found
+        self.axis: int | None = None  # the one that it joins, shifts or accumulates along
+        self.scalar: complex | None = None  # a Python number that it multiplies by
+        self.memory: Memory | None = None
+        self.site: Site | None = None
+        self.booking: Any = None  # whatever the counter wants back with a finding
+
+    @property
+    def is_weight(self) -> bool:
+        return self.from_weight and not self.from_input
+
+    @property
+    def is_join(self) -> bool:
+        """Whether it adds one tensor to another."""
+        return self.role in JOINING and len(self.reads) > 1
+
+
+def is_outer(factors: Collection[Read], numel: int) -> bool:
+    """Whether a multiply spreads an activation over a result that none of its other activations fills."""
+    activations = [read.numel for read in factors if not read.source.is_weight]
+    is_spread = len(factors) > 1 and all(0 < size < numel for size in activations)
+    return is_spread and any(size > 1 for size in activations)
+
+
+def is_outer_product(event: Event) -> bool:
+    return event.role is Role.MUL and is_outer(event.reads, event.numel)
+
+
+def ancestors(start: Event, through: Collection[Role], most: int) -> list[Event]:
+    """``start`` and what it is made from, nearest first. Only events of these roles are looked behind."""
+    found, pending = {start: None}, deque([start])
+    while pending and len(found) < most:
+        event = pending.popleft()
+        if event.role in through:
+            for read in event.reads:
+                if read.source not in found:
+                    found[read.source] = None
+                    pending.append(read.source)
+    return list(found)
+
+
+def uses(start: Event, through: Collection[Role], most: int) -> Iterator[tuple[Event, Read]]:
+    """The events that read ``start``, directly or behind events of these roles, each with that operand."""
+    seen, pending = {start}, deque([start])
+    while pending:
+        event = pending.popleft()
+        for user in event.users:
+            yield user, next(read for read in user.reads if read.source is event)
+            if user.role in through and user not in seen and len(seen) < most:
+                seen.add(user)
+                pending.append(user)
+
+
+def elements(read: Read) -> int:
+    """With the repeats of expanded axes."""
+    return math.prod(read.shape)

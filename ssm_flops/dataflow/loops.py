@@ -1,0 +1,204 @@
+"""Recurrences that are written as a loop over the steps."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from enum import Flag, auto
+
+from .chains import Feed, Link, any_links, feeds, linear_links, linear_terms, longest_chains, steps_of
+from .events import Event, Read, ancestors
+from .findings import Findings, HiddenProduct
+from .recurrences import Recurrence, is_fed_by_outer_product, makers, read_outs, readers
+from .roles import JOINING, NONLINEAR, SCALING, Role
+
+Steps = Sequence[Sequence[Link]]
+
+_MOST_ROUNDS = 8
+_FEWEST_UNPRICED_STEPS = 4
+
+
+class Feedback(Flag):
+    """What the state passes through on its way into the next step's a or b."""
+
+    NONE = 0
+    NONLINEAR = auto()
+    PRODUCT = auto()
+    MIXING = auto()  # a sum or a shift within the state
+
+
+def find_loops(events: Sequence[Event], findings: Findings) -> None:
+    found: list[Recurrence] = []
+    for _ in range(_MOST_ROUNDS):  # one loop may have several states, and the longest chain hides those that it feeds
+        explained = [_explain(steps_of(chain), found, findings) for chain in longest_chains(events, linear_links)]
+        if not any(explained):
+            break
+    coupled = _coupled(found)
+    for recurrence in found:
+        if recurrence.anchor in coupled:
+            findings.unpriced.append(recurrence.anchor)
+        else:
+            findings.recurrences.append(recurrence.complete())
+
+
+def find_unpriced_loops(events: Sequence[Event], findings: Findings) -> None:
+    """Loops along a sequence whose state is multiplied, is not linear, and meets no product that is counted."""
+    for chain in longest_chains(events, any_links):
+        steps = steps_of(chain)
+        is_loop = len(steps) >= _FEWEST_UNPRICED_STEPS and _is_along_a_sequence(feeds(steps))
+        if is_loop and not _feedback(steps) & Feedback.PRODUCT:
+            findings.unpriced.append(steps[-1][-1].event)
+
+
+def _is_along_a_sequence(found: Sequence[Feed]) -> bool:
+    return any(feed.is_sliced and feed.steps >= _FEWEST_UNPRICED_STEPS for feed in found)
+
+
+def _explain(steps: Steps, found: list[Recurrence], findings: Findings) -> bool:
+    """Whether these steps are a loop along a sequence."""
+    fed_by = feeds(steps) if len(steps) > 1 else []
+    length = _length(steps, fed_by)
+    if length is None:
+        return False
+    links = [link for step in steps for link in step]
+    events, anchor = [link.event for link in links], links[-1].event
+    inputs = [read for link in links[1:] for read in _added(link)]
+    feedback = _feedback(steps)
+    if feedback & Feedback.PRODUCT:
+        # An RNN is its products. The delta rule is not: its state is linear, and grows by outer products.
+        if not feedback & Feedback.NONLINEAR and is_fed_by_outer_product(inputs, events):
+            findings.unpriced.append(anchor)
+    elif feedback:
+        if not _is_along_a_sequence(fed_by):
+            return False
+        findings.unpriced.append(anchor)
+    elif products := _products_of_chunks(inputs, events):
+        findings.kinds.update(dict.fromkeys(products, "scan"))
+    elif not any(_multiplies(link) for link in steps[-1]) and not any(read_outs(events[:-1])):
+        outer = [event for read in inputs for event in makers(read) if event.role is Role.MUL]
+        if not any(event.macs for event in events + outer):  # a sum of outer products is a matrix product
+            findings.products.append(HiddenProduct(anchor, length * anchor.numel, anchor.numel, 2, events + outer))
+    else:
+        first = [links[0].came_by.source] if length > len(steps) and links[0].came_by else []
+        found.append(Recurrence(anchor, length, anchor.numel, first + events, inputs, events + _linear_sides(links)))
+    for event in events:
+        event.is_explained = True
+    return True
+
+
+def _length(steps: Steps, fed_by: Sequence[Feed]) -> int | None:
+    """One more than the steps if the state began as the first piece of the sequence. None if there is no sequence."""
+    count = len(steps)
+    if not fed_by:
+        return None
+    is_loop = steps[0][-1].event.site == steps[-1][-1].event.site
+    fitting = [feed for feed in fed_by if feed.steps >= count - 1 and abs(feed.pieces - count) <= 1]
+    sliced = [feed.pieces for feed in fitting if feed.is_sliced]
+    if sliced and (is_loop or count > 2):
+        return max(*sliced, count) if is_loop else max(sliced)
+    if not is_loop or count < 3:
+        return None
+    best = max(fed_by, key=lambda feed: (feed.steps, feed.is_sliced))
+    if not best.is_sliced and best.steps < count - 1:
+        return None
+    # a and b may be cut from one tensor, which then gives several pieces to each step.
+    return count + 1 if best.is_sliced and best.pieces > count and best.pieces % count else count
+
+
+def _multiplies(link: Link) -> bool:
+    return any(is_scaled and read is link.came_by for read, is_scaled in linear_terms(link.event))
+
+
+def _added(link: Link) -> list[Read]:
+    """The operands that are added to the state."""
+    event = link.event
+    if event.role not in JOINING:
+        return []
+    if event.role is Role.ADD_PRODUCT and link.came_by is not event.reads[0]:
+        return event.reads[:1]
+    return [read for read, _ in linear_terms(event) if read is not link.came_by]
+
+
+def _linear_sides(links: Sequence[Link]) -> list[Event]:
+    """Further uses of the state in its own update, as the second term of ``m * new + (1 - m) * h``."""
+    own = {link.event for link in links}
+    sides = (read.source for link in links for read in _added(link) if read.source not in own)
+    return [side for side in sides if side.role in SCALING and any(read.source in own for read in side.reads)]
+
+
+def _feedback(steps: Steps) -> Feedback:
+    """It is the same in every step, so a few steps are followed."""
+    links = [link for step in steps[1:5] for link in step]
+    on_chain = {link.event: link for link in links}
+    start, last = steps[0][-1].event, links[-1].event.index
+    passed, total = {start: Feedback.NONE}, Feedback.NONE
+    pending = [(user.index, user) for user in start.users if user.index <= last]
+    heapq.heapify(pending)
+    queued = {user for _, user in pending}
+    while pending:
+        event = heapq.heappop(pending)[1]
+        through = _passed_through(event, passed)
+        if event in on_chain:
+            total, through = total | through, Feedback.NONE
+        passed[event] = through
+        for user in event.users:
+            if user.index <= last and user not in queued:
+                queued.add(user)
+                heapq.heappush(pending, (user.index, user))
+    return total
+
+
+def _passed_through(event: Event, passed: dict[Event, Feedback]) -> Feedback:
+    fed = [read for read in event.reads if read.source in passed]
+    through = Feedback.NONE
+    for read in fed:
+        through |= passed[read.source]
+        if not read.is_whole:
+            through |= Feedback.MIXING
+    if event.role is Role.PRODUCT or event.macs > event.numel:
+        return through | Feedback.PRODUCT
+    if event.role in (Role.MOVE, Role.SUM, Role.CUMULATIVE):
+        return through | Feedback.MIXING
+    linear = [read for read, _ in linear_terms(event)]
+    factors = event.reads[1:] if event.role is Role.ADD_PRODUCT else event.reads
+    is_squared = event.role in (Role.MUL, Role.ADD_PRODUCT) and sum(read.source in passed for read in factors) > 1
+    if event.role in NONLINEAR or is_squared or not all(any(read is term for term in linear) for read in fed):
+        return through | Feedback.NONLINEAR
+    return through
+
+
+def _products_of_chunks(inputs: Sequence[Read], states: Sequence[Event]) -> list[Event]:
+    """A loop over chunks gets each b from a product of activations, and its state goes into more of them."""
+
+    def is_between_activations(event: Event) -> bool:
+        return event.macs > event.numel and not any(read.source.is_weight for read in event.reads)
+
+    making = [event for read in inputs for event in makers(read) if is_between_activations(event)]
+    if not making:
+        return []
+    reading = list(_products_among(readers(states)))
+    return making + reading if any(map(is_between_activations, reading)) else []
+
+
+def _products_among(given: Iterator[tuple[Event, Read]]) -> Iterator[Event]:
+    for user, _ in given:
+        yield from (event for event in (user, *user.users) if event.macs > event.numel and _is_one_product(user, event))
+
+
+def _is_one_product(user: Event, event: Event) -> bool:
+    """A multiply-and-sum has its multiply-adds on the sum."""
+    return event is user or (user.role is Role.MUL and event.role is Role.SUM)
+
+
+def _coupled(found: Sequence[Recurrence]) -> set[Event]:
+    """The anchors of recurrences whose states are added into each other, step by step, as in a rotation."""
+    owners = {state: recurrence.anchor for recurrence in found for state in recurrence.states[1:-1]}
+    linear = {Role.COPY, Role.ADD, Role.ADD_PRODUCT, *SCALING}
+    coupled = set()
+    for recurrence in found:
+        for read in recurrence.inputs[-4:]:
+            for event in ancestors(read.source, linear, 6):
+                owner = owners.get(event, recurrence.anchor)
+                if owner is not recurrence.anchor and event.index > recurrence.states[1].index:
+                    coupled |= {owner, recurrence.anchor}
+    return coupled

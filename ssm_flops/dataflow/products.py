@@ -1,0 +1,98 @@
+"""Products that are spelled as a multiply and a sum, and products that are attention or a chunked scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .events import Event, ancestors, uses
+from .findings import Findings, HiddenProduct
+from .roles import ELEMENTWISE, MOVEMENT, SCALING, Role
+
+_NEAR = 24  # events
+_WITH_WEIGHTS = ("linear", "addmm", "convolution")
+_BETWEEN_PRODUCTS = ELEMENTWISE | {Role.SOFTMAX}
+
+
+def find_multiply_and_sum(events: Sequence[Event], findings: Findings) -> None:
+    """A broadcast multiply whose result is larger than both operands, and is then summed."""
+    for total in events:
+        if total.role is not Role.SUM or not total.reads or total.reads[0].numel <= total.numel:
+            continue
+        summed = total.reads[0].source
+        for event in ancestors(summed, {Role.COPY, *SCALING}, 6):
+            is_spread = len(event.reads) > 1 and all(read.numel < event.numel for read in event.reads)
+            if event.role is Role.MUL and is_spread and event.numel == summed.numel and event.is_float:
+                if not event.macs and not event.is_explained:
+                    gradients = min(2, sum(read.requires_grad for read in event.reads))
+                    total.macs = total.reads[0].numel
+                    findings.products.append(HiddenProduct(total, total.macs, total.numel, gradients, [event, total]))
+                break
+
+
+def _is_product(event: Event) -> bool:
+    return event.macs > 0 and event.name not in _WITH_WEIGHTS and event.role in (Role.PRODUCT, Role.SUM)
+
+
+def _operands(product: Event) -> list[Event]:
+    event = product.reads[0].source if product.role is Role.SUM else product
+    return [read.source for read in event.reads]
+
+
+def _is_between_activations(event: Event) -> bool:
+    return _is_product(event) and not any(operand.is_weight for operand in _operands(event))
+
+
+def find_chunked_scans(events: Sequence[Event], findings: Findings) -> None:
+    """Products of activations that are weighted by a running product of decays, as in Mamba-2's minimal form."""
+    for running in events:
+        if running.role is not Role.CUMULATIVE or not running.is_float or running.is_explained:
+            continue
+        decays = [running] if running.name == "cumprod" else _exponentials(running)
+        for decay in decays:
+            for user, _ in uses(decay, MOVEMENT | SCALING, _NEAR):
+                weighted = ancestors(user, MOVEMENT | SCALING, 8)  # such as the scores, which the decays multiply
+                for event in weighted:
+                    if _is_between_activations(event) and not event.is_explained:
+                        findings.kinds[event] = "scan"
+
+
+def _exponentials(running: Event) -> list[Event]:
+    return [user for user, _ in uses(running, MOVEMENT | SCALING | {Role.ADD}, _NEAR) if user.name in ("exp", "exp2")]
+
+
+def find_attention(events: Sequence[Event], findings: Findings) -> None:
+    """A product whose result, after masks, a softmax or the like, is an operand of a second product of activations."""
+    for scores in events:
+        if not _is_product(scores) or scores.is_explained:
+            continue
+        for mixing, has_softmax in _products_behind(scores):
+            # Without a softmax it is linear attention, unless a weight or a decay is involved.
+            is_attention = has_softmax or (_is_between_activations(scores) and len(scores.shape) > 2)
+            is_scan = "scan" in (findings.kinds.get(scores), findings.kinds.get(mixing))
+            if is_attention and _is_between_activations(mixing) and not is_scan:
+                findings.kinds[scores] = findings.kinds[mixing] = "attention"
+
+
+def _products_behind(scores: Event) -> Iterator[tuple[Event, bool]]:
+    """Only the scores are followed, not what they are mixed into, so a residual stream is not."""
+    pending, seen = [(scores, False)], {scores}
+    for event, has_softmax in pending:  # it grows
+        for user in event.users:
+            if user in seen or len(seen) > _NEAR:
+                continue
+            seen.add(user)
+            if _is_product(user):
+                yield user, has_softmax
+            elif user.role in _BETWEEN_PRODUCTS and not _is_residual(user, scores):
+                pending.append((user, has_softmax or user.role is Role.SOFTMAX))
+            elif user.role is Role.PRODUCT and user.numel == scores.numel and _leads_to_softmax(user, has_softmax):
+                pending.append((user, has_softmax))  # talking heads
+
+
+def _is_residual(event: Event, scores: Event) -> bool:
+    behind = {read.source for read in scores.reads}
+    return event.is_join and any(read.source in behind for read in event.reads)
+
+
+def _leads_to_softmax(event: Event, has_softmax: bool) -> bool:
+    return has_softmax or any(user.role is Role.SOFTMAX for user, _ in uses(event, MOVEMENT, 3))

@@ -1,0 +1,126 @@
+"""A linear recurrence h ← a·h + b that has been found, and what feeds and reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from .events import Event, Read, ancestors, elements, is_outer, is_outer_product, uses
+from .roles import ELEMENTWISE, MOVEMENT, NONLINEAR, SCALING, Role
+
+_NEAR = 8  # events
+
+
+@dataclass
+class Recurrence:
+    anchor: Event  # says where it is booked
+    length: int
+    size: int  # of the state
+    states: list[Event]  # what they write is h, at one step or at many
+    inputs: list[Read]  # b, of each step or of all
+    events: list[Event] = field(default_factory=list)  # all whose work it replaces
+    has_outer_input: bool = False
+    elements_read_out: int = 0
+
+    def complete(self) -> Recurrence:
+        """Takes in the outer product that makes b and the products that read h, where there are any."""
+        self.has_outer_input = is_fed_by_outer_product(self.inputs, self.states)
+        if self.has_outer_input:  # as in the fused kernel, all that has the size of the expanded state is the scan
+            self.events += _expansion(self.events)
+        for read, events in read_outs(self.states):
+            self.elements_read_out += read
+            self.events += events
+        self.events = list(dict.fromkeys(self.events))
+        for event in self.events:
+            event.is_explained = True
+        return self
+
+
+def makers(read: Read) -> Iterator[Event]:
+    """The event that wrote an operand, and those that it only scaled or moved."""
+    pending = [read.source]
+    for _ in range(_NEAR):
+        if not pending:
+            return
+        event = pending.pop(0)
+        yield event
+        if event.role in MOVEMENT or event.name == "log":
+            pending += [each.source for each in event.reads]
+        elif event.role in SCALING:
+            pending += [each.source for each in event.reads if each.numel == event.numel]
+
+
+def is_fed_by_outer_product(inputs: Iterable[Read], states: Iterable[Event]) -> bool:
+    if any(state.role is Role.ADD_PRODUCT and is_outer(state.reads[1:], state.numel) for state in states):
+        return True
+    return any(is_outer_product(event) for read in inputs for event in makers(read))
+
+
+def _expansion(events: Iterable[Event]) -> list[Event]:
+    found: dict[Event, None] = {}
+    pending = list(events)
+    while pending:
+        event = pending.pop()
+        for read in event.reads:
+            source, is_broadcast = read.source, read.numel < event.numel and event.role is not Role.MOVE
+            if not is_broadcast and source.role in ELEMENTWISE and source not in found and not source.is_explained:
+                found[source] = None
+                pending.append(source)
+    return [event for event in found if not event.is_weight]
+
+
+def readers(states: Iterable[Event]) -> Iterator[tuple[Event, Read]]:
+    """The events that are given the state, as it is, moved, or scaled once."""
+    own = set(states)
+    in_logs = any(state.role is Role.LOG_ADD for state in own)
+    pending, seen = [(state, False) for state in own], set(own)
+    while pending:
+        event, is_scaled = pending.pop()
+        for user in event.users:
+            if user in seen:
+                continue
+            seen.add(user)
+            yield user, next(read for read in user.reads if read.source is event)
+            if user.role in MOVEMENT or (in_logs and user.name == "exp"):
+                pending.append((user, is_scaled))
+            elif user.role in SCALING and not is_scaled:
+                pending.append((user, True))
+
+
+def read_outs(states: Iterable[Event]) -> Iterator[tuple[int, list[Event]]]:
+    """The products that use each element of the state once: how many elements, and their events."""
+    taken: set[Event] = set()
+    for user, read in readers(states):
+        if user.is_explained or user.numel == 1:
+            continue
+        if user.role is Role.PRODUCT and user.macs == elements(read) > user.numel:
+            yield user.macs, [user]
+        elif user.role is Role.MUL and user.numel == elements(read) and _has_two_factors(user):
+            sums = (each for each, _ in uses(user, {Role.COPY}, 3) if each.role is Role.SUM and each.name != "mean")
+            total = next(sums, None)
+            if total is not None and total not in taken and (total.numel > 1 or len(read.shape) == 1):
+                taken.add(total)
+                yield user.numel, [user, total]
+
+
+def _has_two_factors(event: Event) -> bool:
+    return len({read.source for read in event.reads}) > 1
+
+
+def single_steps(events: Iterable[Event]) -> Iterator[Recurrence]:
+    """One step of decoding. Only its outer product and its read-out tell it from a gated residual."""
+    for join in events:
+        if join.is_explained or not join.is_join or not any(read.source.role is Role.MUL for read in join.reads):
+            continue
+        decayed = [read for read in join.reads if _is_decayed_state(read, join.numel)]
+        inputs = [read for read in join.reads if not any(read is each for each in decayed)]
+        if decayed and is_fed_by_outer_product(inputs, [join]) and any(read_outs([join])):
+            yield Recurrence(join, 1, join.numel, [join], inputs, [decayed[0].source, join]).complete()
+
+
+def _is_decayed_state(read: Read, size: int) -> bool:
+    scaled = read.source
+    if scaled.role is not Role.MUL or scaled.numel != size or any(map(is_outer_product, makers(read))):
+        return False
+    origins = (ancestors(each.source, {Role.COPY}, 3)[-1] for each in scaled.reads if each.numel == size)
+    return any(origin.role not in NONLINEAR and not origin.is_weight for origin in origins)

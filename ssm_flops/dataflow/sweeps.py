@@ -1,0 +1,207 @@
+"""Recurrences that are worked out in log L rounds: by doubling, by odd and even halves, or by up-and-down sweeps.
+
+Each round combines a tensor with a scaled and shifted view of itself, and the decay of each round is made from that of
+the round before. A token shift has one round, and a stencil keeps its weights.
+"""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .events import Event, Memory, Read, ancestors, elements
+from .findings import Findings
+from .recurrences import Recurrence
+from .roles import ELEMENTWISE, MOVEMENT, Role
+
+_LONGEST_PAUSE = 64  # events between two that belong to one sweep
+_NEAR = 8
+
+
+class _Combination(NamedTuple):
+    """``kept + decay * carried``."""
+
+    event: Event
+    kept: Read
+    carried: Read
+    decay: Read | complex | None
+
+
+def find_sweeps(events: Sequence[Event], findings: Findings) -> None:
+    for event in events:
+        if event.is_explained or not event.is_join:
+            continue
+        for first in _combinations(event):
+            shared = _memories(first.kept).keys() & _memories(first.carried).keys()
+            recurrence = _sweep(events, first, shared) if shared else None
+            if recurrence is not None:
+                findings.recurrences.append(recurrence.complete())
+                break
+
+
+def _combinations(event: Event) -> Iterator[_Combination]:
+    reads = event.reads
+    if event.role is Role.ADD_PRODUCT and len(reads) == 3:
+        yield _Combination(event, reads[0], reads[1], reads[2])
+        yield _Combination(event, reads[0], reads[2], reads[1])
+    elif event.role is Role.ADD and event.scalar is not None:
+        yield _Combination(event, reads[0], reads[1], event.scalar)
+    elif len(reads) == 2:
+        scaling = Role.ADD if event.role is Role.LOG_ADD else Role.MUL
+        for kept, term in (reads, reads[::-1]):
+            # The product may be padded, or masked, before it is added.
+            for scaled in ancestors(term.source, MOVEMENT, 4):
+                if scaled.role is scaling and term.is_whole and scaled is not kept.source:
+                    for carried in scaled.reads:
+                        decay = next((read for read in scaled.reads if read is not carried), scaled.scalar)
+                        yield _Combination(event, kept, carried, decay)
+
+
+def _memories(read: Read) -> dict[Memory, Read]:
+    """The storages that an operand was moved out of, each with the view that was read."""
+    found = {read.memory: read}
+    for event in ancestors(read.source, MOVEMENT, _NEAR):
+        if event.role in MOVEMENT:
+            for each in event.reads:
+                if each.source.is_float and (each.source.from_input or each.source.reads):
+                    found.setdefault(each.memory, each)
+    return found
+
+
+def _sweep(events: Sequence[Event], first: _Combination, shared: set[Memory]) -> Recurrence | None:
+    kept = _memories(first.kept)
+    memory = next(each for each in kept if each in shared)
+    views = kept[memory], _memories(first.carried)[memory]
+    shift = _shifting_event(first)
+    if _time_axis(*views) is None and shift is None:
+        return None
+    members, rounds = _grow(events, first, {*kept, *_memories(first.carried)})
+    if len(rounds) < 2:
+        return None
+    terms = [read.source for read in first.event.reads if read is not first.kept and read.source.role is Role.MUL]
+    between = events[first.event.index : rounds[-1].event.index + 1]
+    own = [
+        *terms,
+        *_products_of_decays(first, rounds[1]),
+        *_unused_decays(rounds[-1]),
+        *(each for each in between if each.role in ELEMENTWISE),
+    ]
+    if shift is not None and shift.axis is not None and len(first.event.shape) == len(shift.shape):
+        length = first.event.shape[shift.axis]
+        size = first.event.numel // length
+    elif _time_axis(*views) is not None:
+        length, size = _extent(views, [read for event in own for read in event.reads if read.memory is memory])
+    else:
+        return None
+    return Recurrence(first.event, _unpadded(length, size, views[0]), size, members, [views[0]], own + members)
+
+
+def _products_of_decays(first: _Combination, second: _Combination) -> list[Event]:
+    """What makes the second round's decay, which may run before the first round's add."""
+    if not isinstance(first.decay, Read) or not isinstance(second.decay, Read):
+        return []
+    given = set(ancestors(first.decay.source, ELEMENTWISE, _NEAR))
+    return [each for each in ancestors(second.decay.source, MOVEMENT, _NEAR) if each not in given and each.reads]
+
+
+def _unused_decays(last: _Combination) -> list[Event]:
+    """The decay for a round that never comes."""
+    if not isinstance(last.decay, Read):
+        return []
+    memory = last.decay.memory
+    products = [user for user in last.decay.source.users if user.role is Role.MUL and len(user.reads) == 2]
+    return [product for product in products if all(memory in _memories(read) for read in product.reads)]
+
+
+def _shifting_event(combination: _Combination) -> Event | None:
+    """The pad, roll or the like that shifts what is carried, if it is not simply another view."""
+    behind = (event for read in combination.event.reads for event in ancestors(read.source, ELEMENTWISE, 5))
+    kept = set(ancestors(combination.kept.source, MOVEMENT, _NEAR))
+    moves = {*ancestors(combination.carried.source, MOVEMENT, _NEAR)}
+    moves |= {event for event in behind if any(read.source.role is Role.MUL for read in event.reads)}
+    newest = combination.kept.source.index
+    found = [event for event in moves - kept if event.role is Role.MOVE and event.index > newest]
+    return max(found, key=lambda event: event.index, default=None)
+
+
+def _time_axis(kept: Read, carried: Read) -> tuple[int, int] | None:
+    """The axis along which two views of a tensor are shifted, and the stride of one step."""
+    distance = abs(kept.offset - carried.offset)
+    if not distance or kept.shape != carried.shape:
+        return None
+    axes = [(stride, axis) for axis, stride in enumerate(kept.stride) if stride and kept.shape[axis] > 1]
+    for stride, axis in sorted(axes, reverse=True):
+        if stride == 2 * distance:  # odd and even
+            return axis, distance
+        if distance % stride == 0 and distance < stride * kept.shape[axis]:
+            return axis, stride
+    return None
+
+
+def _extent(views: tuple[Read, Read], reads: Sequence[Read]) -> tuple[int, int]:
+    """The length that the sweep's views cover, and the size of one step."""
+    found = _time_axis(*views)
+    assert found is not None
+    axis, step = found
+    size = elements(views[0]) // views[0].shape[axis]
+    alike = [read for read in (*views, *reads) if len(read.shape) == len(views[0].shape) and elements(read)]
+    alike = [read for read in alike if elements(read) == size * read.shape[axis]]
+    ends = [read.offset + (read.shape[axis] - 1) * read.stride[axis] for read in alike]
+    return (max(ends) - min(read.offset for read in alike)) // step + 1, size
+
+
+def _unpadded(length: int, size: int, data: Read) -> int:
+    """A count is of the model, so padding to a power of two is left out."""
+    if length & (length - 1):
+        return length
+    for event in ancestors(data.source, {Role.COPY}, 4):
+        if event.name in ("constant_pad_nd", "cat") and event.numel == length * size:
+            filled = [elements(read) for read in event.reads if read.source.reads or read.source.from_input]
+            if len(filled) == 1 and filled[0] % size == 0:
+                return filled[0] // size
+    return length
+
+
+def _grow(
+    events: Sequence[Event], first: _Combination, memories: set[Memory]
+) -> tuple[list[Event], list[_Combination]]:
+    """The events that write partial states, and the combinations among them."""
+    members, rounds = [first.event], [first]
+    if first.event.memory is not None:
+        memories.add(first.event.memory)
+    index = first.event.index + 1
+    while index < len(events) and index - members[-1].index < _LONGEST_PAUSE:
+        event, index = events[index], index + 1
+        is_member = event.role in MOVEMENT and any(read.memory in memories for read in event.reads)
+        if event.is_join:
+            within = (each for each in _combinations(event) if {each.kept.memory, each.carried.memory} <= memories)
+            combination = next((each for each in within if not _is_same_view(each.kept, each.carried)), None)
+            if combination is not None:
+                if len(rounds) == 1 and not _is_second_round(combination, first):
+                    break
+                rounds.append(combination)
+                is_member = True
+        if is_member and event.memory is not None:
+            members.append(event)
+            memories.add(event.memory)
+    return members, rounds
+
+
+def _is_second_round(second: _Combination, first: _Combination) -> bool:
+    takes_its_result = max(second.kept.source.index, second.carried.source.index) >= first.event.index
+    return takes_its_result and _is_made_from(second.decay, first.decay)
+
+
+def _is_same_view(first: Read, second: Read) -> bool:
+    return (first.memory, first.offset, first.axes) == (second.memory, second.offset, second.axes)
+
+
+def _is_made_from(later: Read | complex | None, earlier: Read | complex | None) -> bool:
+    if not isinstance(later, Read) or not isinstance(earlier, Read):
+        numbers = [each for each in (later, earlier) if isinstance(each, (int, float, complex))]
+        return len(numbers) == 2 and abs(numbers[1]) != 1 and cmath.isclose(numbers[0], numbers[1] ** 2, rel_tol=1e-4)
+    behind = set(ancestors(earlier.source, ELEMENTWISE, _NEAR))
+    made = [event for event in ancestors(later.source, MOVEMENT, _NEAR) if event.is_float and event not in behind]
+    made = [event for event in made if event.role in ELEMENTWISE - MOVEMENT]
+    return any(not behind.isdisjoint(ancestors(event, ELEMENTWISE, 2 * _NEAR)) for event in made)
