@@ -22,7 +22,10 @@ def test_the_kernels_page_is_in_step_with_the_table():
             listed[name] = set(re.findall(r"`([\w:()]+)`", first + second))
     assert listed.keys() == KERNELS.keys()
     for op in (
-        op for group in OPS.values() for op in group if not op.name.startswith("aten::") and op.package != "stand-in"
+        op
+        for group in OPS.values()
+        for op in group
+        if not op.name.startswith(("aten::", "quantized::")) and op.package != "stand-in"
     ):
         assert op.name in listed[op.kernel.name]
 

@@ -1,4 +1,4 @@
-"""What a count costs beside the model itself: large attributes, the command's start, and further sources."""
+"""What a count costs beside the model itself: large attributes, loops, the command's start, and further sources."""
 
 from __future__ import annotations
 
@@ -38,6 +38,22 @@ def records() -> None:
     print(f"20 layers that hold 500,000 records, over the same without: {ratio:.2f}")
 
 
+class Loop(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        h, states = torch.zeros_like(x[:, 0]), []
+        for decay, value in zip(x.sigmoid().unbind(1), x.unbind(1), strict=True):
+            h = decay * h + value
+            states.append(h)
+        return torch.stack(states, 1)
+
+
+def loops() -> None:
+    lengths = 1_000, 10_000
+    runs = [functools.partial(ssm_flops.analyze, Loop(), torch.ones(1, length, 8)) for length in lengths]
+    short, long = best(runs, 3)
+    print(f"a loop of 10,000 steps over one of 1,000: {long / short:.1f}, at {long / lengths[1] * 1e6:.0f} µs a step")
+
+
 def commands() -> None:
     with tempfile.TemporaryDirectory() as folder:
         sources = [f"net{index}.py:build" for index in range(4)]
@@ -56,4 +72,5 @@ def commands() -> None:
 
 if __name__ == "__main__":
     records()
+    loops()
     commands()

@@ -7,11 +7,13 @@ import logging
 import resource
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from fvcore.nn import FlopCountAnalysis
+from mambapy import mamba as plain_mamba
 from mmengine.analysis import FlopAnalyzer
 from torch import nn
 
@@ -37,6 +39,7 @@ def overhead(host: Any, model: nn.Module, x: torch.Tensor, pairs: int = 40) -> f
 
 
 def main() -> None:
+    warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     convolutions = [
@@ -46,6 +49,10 @@ def main() -> None:
     models = {
         "30 convolutions at 56×56": (nn.Sequential(*convolutions).eval(), torch.randn(1, 64, 56, 56)),
         "12 encoder layers, 197 tokens": (nn.Sequential(*encoders).eval(), torch.randn(1, 197, 192)),
+        "4 layers of mambapy, 256 tokens": (
+            plain_mamba.Mamba(plain_mamba.MambaConfig(192, 4)),
+            torch.randn(1, 256, 192),
+        ),
     }
     for name, (model, x) in models.items():
         for host in (FlopCountAnalysis, FlopAnalyzer):

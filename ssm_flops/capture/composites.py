@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -60,18 +61,27 @@ def _hook(func: Operator) -> Callable[..., Any]:
     return lambda *args, **kwargs: run_whole(func, args, kwargs, op)
 
 
-def _install(patches: Patches) -> None:
+def _install(keys: Sequence[str], patches: Patches) -> None:
     library = torch.library.Library("aten", "IMPL")
     patches.callback(internals.unregister, library)
-    keys = ["AutogradMeta", "AutogradCPU"]
-    if torch.cuda.is_available():
-        keys.append("AutogradCUDA")
     for spelling in (ATTENTION, *_OTHERS.split()):
         name, _, overload = spelling.partition(".")
         if hasattr(torch.ops.aten, name):
-            kernel = _hook(getattr(getattr(torch.ops.aten, name), overload or "default"))
+            func = getattr(getattr(torch.ops.aten, name), overload or "default")
             for key in keys:
-                library.impl(spelling, kernel, key)
+                library.impl(spelling, _hook(func), key)
+                if hasattr(torch.library, "get_kernel"):
+                    _KEPT_ALIVE.append(torch.library.get_kernel(func, key))
 
 
-HOOKS = SharedPatches(_install)
+# Another thread may have looked a hook up, and be waiting for the interpreter, when torch frees it.
+_KEPT_ALIVE: deque[object] = deque(maxlen=2000)
+_ON_SHAPES = SharedPatches(functools.partial(_install, ["AutogradMeta"]))
+_FOR_REAL = SharedPatches(functools.partial(_install, ["AutogradCPU", "AutogradCUDA"]))
+
+
+def hook(patches: Patches, *, for_real_tensors: bool) -> None:
+    """Until ``patches`` is closed."""
+    _ON_SHAPES.hold(patches)
+    if for_real_tensors:
+        _FOR_REAL.hold(patches)

@@ -104,7 +104,21 @@ def steps_of(chain: Sequence[Link]) -> list[list[Link]]:
         own.insert(0, entered[-1])
     period = own[-1] - own[-2] if len(own) > 1 else len(chain)
     starts = [max(own[0] + 1 - period, 0), *(end + 1 for end in own[:-1])]
-    return [list(chain[start : end + 1]) for start, end in zip(starts, own, strict=True)]
+    steps = [list(chain[start : end + 1]) for start, end in zip(starts, own, strict=True)]
+    last = _one_more(steps[-1][-1].event, steps[-1]) if repeats > 1 else None
+    return [*steps, last] if last else steps
+
+
+def _one_more(state: Event, like: Sequence[Link]) -> list[Link] | None:
+    """The chain may leave the loop by the last output, and so miss the last update of the state."""
+    if not like:
+        return []
+    for user in state.users:
+        if (user.name, user.site) == (like[0].event.name, like[0].event.site) and not user.is_explained:
+            rest = _one_more(user, like[1:])
+            if rest is not None:
+                return [Link(user, next(read for read in user.reads if read.source is state), like[0].is_scaled), *rest]
+    return None
 
 
 class Feed(NamedTuple):

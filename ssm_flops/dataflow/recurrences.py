@@ -72,6 +72,8 @@ def _expansion(events: Iterable[Event]) -> list[Event]:
 def readers(states: Iterable[Event]) -> Iterator[tuple[Event, Read]]:
     """The events that are given the state, as it is, moved, or scaled once."""
     own = set(states)
+    # A read of a whole tensor names only the last of the events that wrote its slices.
+    own |= {state.memory.latest for state in own if state.memory and state.memory.regions}
     in_logs = any(state.role is Role.LOG_ADD for state in own)
     pending, seen = [(state, False) for state in own], set(own)
     while pending:
@@ -107,20 +109,24 @@ def _has_two_factors(event: Event) -> bool:
     return len({read.source for read in event.reads}) > 1
 
 
-def single_steps(events: Iterable[Event]) -> Iterator[Recurrence]:
+def single_steps(events: Iterable[Event]) -> list[Recurrence]:
     """One step of decoding. Only its outer product and its read-out tell it from a gated residual."""
+    found = []
     for join in events:
         if join.is_explained or not join.is_join or not any(read.source.role is Role.MUL for read in join.reads):
             continue
         decayed = [read for read in join.reads if _is_decayed_state(read, join.numel)]
         inputs = [read for read in join.reads if not any(read is each for each in decayed)]
         if decayed and is_fed_by_outer_product(inputs, [join]) and any(read_outs([join])):
-            yield Recurrence(join, 1, join.numel, [join], inputs, [decayed[0].source, join]).complete()
+            found.append(Recurrence(join, 1, join.numel, [join], inputs, [decayed[0].source, join]))
+    return [recurrence.complete() for recurrence in found]
 
 
 def _is_decayed_state(read: Read, size: int) -> bool:
     scaled = read.source
     if scaled.role is not Role.MUL or scaled.numel != size or any(map(is_outer_product, makers(read))):
+        return False
+    if any(each.source.is_explained for each in scaled.reads):  # it tidies up after a scan
         return False
     origins = (ancestors(each.source, {Role.COPY}, 3)[-1] for each in scaled.reads if each.numel == size)
     return any(origin.role not in NONLINEAR and not origin.is_weight for origin in origins)

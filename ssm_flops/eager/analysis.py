@@ -139,7 +139,7 @@ class _Count:
             torch.set_grad_enabled(True)
         set_up = SetUp(mode, stand_ins)
         self._call(model, copies, mode)
-        has_set_itself_up = set_up.is_possible(model, recorder.flows)
+        has_set_itself_up = set_up.is_possible(model, recorder.books.flows)
         first = recorder.report(given)
         if not has_set_itself_up:
             return first

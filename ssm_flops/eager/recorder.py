@@ -18,12 +18,11 @@ from ..capture.charges import FREE, Charges, RememberedCharges
 from ..capture.interception import follow_rules
 from ..capture.vetting import misnamed
 from ..capture.watchers import Job, Watcher, on_unwatched, watchers
-from ..core import Call, Options, Part
+from ..core import Call, Options
 from ..kernels import Op, price, table
-from ..kernels.parts import as_complex
 from ..kernels.table import traffic
 from ..report import Report
-from ..report.ledger import BACKWARD, RECOMPUTE, Charge, Ledger, Phase, charges
+from ..report.ledger import RECOMPUTE, Charge
 from ..runtime import internals
 from ..runtime.containers import tensors_in, tensors_of_output
 from ..runtime.internals import Arguments, Keywords, Node, Operator
@@ -34,20 +33,18 @@ from ..shapes.real_mode import RealMode
 from ..shapes.shape_mode import ShapeMode
 from ..standins.models import StandIns
 from . import scopes
-from .flows import Flows
+from .books import Books
 from .opaque import OpaqueWork
 from .phases import ROOT, Phases, grad_fns
 from .positions import PACKED_BY_POSITIONS, packs_sequences
 from .rules import ExtraRules
-from .scopes import Modules, Scope
+from .scopes import Modules
 
 # Their backward pass is plain products, which are counted as they run.
 _PRODUCTS = ("linear", "matmul", "einsum", "tensordot")
 _LIFT = torch.ops.aten.lift_fresh.default  # a view, of what torch.tensor() has just made
 _MADE_OF_OPS = ("multi_head_attention", "encoder_layer")
 _PIECES = {"aten::mm", "aten::addmm", "aten::bmm"}
-# The backward pass of these forms an outer product with a plain multiply.
-_VECTOR_PRODUCTS = ("MvBackward0", "AddmvBackward0", "DotBackward0", "VdotBackward0")
 _DEARER_BRANCH = "The condition of a torch.cond depends on activations, so its dearer branch is counted."
 
 
@@ -68,7 +65,8 @@ class Recorder(Watcher):
         self.options, self.modules = options, modules
         self.shape_mode = mode if isinstance(mode, ShapeMode) else None
         self.forced, self.ruled = rules.kernels, frozenset(rules.functions)
-        self.ledger, self.phases, self.flows = Ledger(options), Phases(), Flows(options)
+        self.phases = Phases()
+        self.books = Books(options, self.phases)
         self._mode, self._stand_ins = mode, stand_ins
         self._rules, self._prices, self._thread = rules, RememberedCharges(options), self.phases.thread
         self._ops: dict[Operator, OpInfo] = {}
@@ -80,15 +78,16 @@ class Recorder(Watcher):
 
     def start(self, patches: Patches) -> None:
         """Records until ``patches`` is closed."""
-        for shared in (composites.HOOKS, scopes.MODULE_CALLS, _CHECKPOINTS):
+        composites.hook(patches, for_real_tensors=self.shape_mode is None)
+        for shared in (scopes.MODULE_CALLS, _CHECKPOINTS):
             shared.hold(patches)
-        patches.set(values.listener, "assume", lambda sentence: self.ledger.assume(sentence))
+        patches.set(values.listener, "assume", lambda sentence: self.books.ledger.assume(sentence))
         patches.callback(on_unwatched.discard, self._unwatched)
         on_unwatched.add(self._unwatched)
         patches.set(self, "_is_on", True)
         self._home = threading.get_ident()
         self.phases.recover()
-        self.flows.skip_nodes()
+        self.books.flows.skip_nodes()
         if self._rules.plain_functions:
             follow_rules(patches, self._rules.plain_functions)
         self.enter_until(patches)
@@ -124,32 +123,8 @@ class Recorder(Watcher):
             priced = self._prices.of_op(func, op, key, args, kwargs, result)
             if priced is None:
                 self.unknown_launch(schema.name)
-            self._book_op(op, priced or FREE, tensors, args, kwargs, result)
+            self.books.op(op, priced or FREE, tensors, args, kwargs, result)
         return result
-
-    def _book_op(
-        self, op: OpInfo, priced: Charges, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords, result: Any
-    ) -> list[Charge]:
-        phase, scope = self.phases.now()
-        if phase is BACKWARD:
-            is_outer = op.schema.name == "aten::mul" and internals.current_node().name() in _VECTOR_PRODUCTS
-            if is_outer and len(tensors) == 2:
-                product = Part.product("mv", "linear", result.numel(), dots=result.numel())
-                priced = Charges(
-                    charges([as_complex(product) if result.is_complex() else product], "forward", self.options), []
-                )
-            return self._book(priced, phase, scope)
-        booked = self._book(priced, phase, scope)
-        self.flows.note(self.flows.tape.add_op(op, tensors, args, kwargs, result, priced.macs), scope, phase, booked)
-        return booked
-
-    def _book_kernel(self, name: str, priced: Charges, tensors: Sequence[torch.Tensor], result: object) -> None:
-        phase, scope = self.phases.now()
-        booked = self._book(priced, phase, scope)
-        if phase is not BACKWARD:
-            with internals.without_function_modes():
-                event = self.flows.tape.add_kernel(name, tensors, result, is_free=not priced.macs)
-            self.flows.note(event, scope, phase, booked)
 
     def _run_for_real(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
@@ -200,24 +175,24 @@ class Recorder(Watcher):
         return result
 
     def _begin_model(self, model: nn.Module, args: Arguments, kwargs: Keywords) -> None:
-        self.flows.settle_if_long(self.ledger)
+        self.books.flows.settle_if_long(self.books.ledger)
         with internals.without_function_modes():
-            self.flows.tape.mark_buffers(model.buffers())
-            self.flows.tape.mark_inputs(tensors_in((args, kwargs)))
+            self.books.flows.tape.mark_buffers(model.buffers())
+            self.books.flows.tape.mark_inputs(tensors_in((args, kwargs)))
         if not self.options.masked and packs_sequences(kwargs.get("position_ids")):
-            self.ledger.assume(PACKED_BY_POSITIONS)
+            self.books.ledger.assume(PACKED_BY_POSITIONS)
 
     def dearest(self, branches: Sequence[Callable[..., Any]], operands: Sequence[object]) -> Callable[..., Any]:
         def cost(branch: Callable[..., Any]) -> int:
-            before = self.ledger, self.flows
+            before = self.books
             try:
                 self.reset()
                 branch(*operands)
                 return self.report({}).total
             finally:
-                self.ledger, self.flows = before
+                self.books = before
 
-        self.ledger.assume(_DEARER_BRANCH)
+        self.books.ledger.assume(_DEARER_BRANCH)
         return max(branches, key=cost)
 
     def kernel(self, op: Op, call: Call, tensors: Sequence[torch.Tensor], run: Callable[[], Any]) -> Any:
@@ -227,13 +202,13 @@ class Recorder(Watcher):
             priced = self._prices.of_call(op, call)  # first, so that a contradiction is ours to explain
             self._used_rules.add(op.name)
             work = self._hidden_work
-            result = self._hide(run, lambda: self._book(priced, *self.phases.now()))
+            result = self._hide(run, lambda: self.books.book(priced, *self.phases.now()))
             if self._hidden_work > work and op.is_free_by_name:
                 self.unknown_launch(misnamed(op.name))
             outputs = tensors_in(result)
             self._opaque.filled([*tensors, *outputs])
             priced = self._prices.of_call(op, call._replace(outputs=tuple(map(specs.spec_of, outputs))))
-            self._book_kernel(op.name, priced, tensors, outputs)
+            self.books.kernel(op.name, priced, tensors, outputs)
         return result
 
     def claim(self, job: Job, inputs: Sequence[torch.Tensor], nodes: Sequence[Node]) -> None:
@@ -244,7 +219,7 @@ class Recorder(Watcher):
 
         def charge() -> None:
             if self._is_on and not scope.is_ignored:
-                self.ledger.book_backward(scope.module, price(op, call, self.options).parts, traffic(op, call))
+                self.books.ledger.book_backward(scope.module, price(op, call, self.options).parts, traffic(op, call))
 
         self.phases.assign(inputs, scope)
         self.phases.claim(nodes, scope, charge)
@@ -264,7 +239,7 @@ class Recorder(Watcher):
             priced = self._prices.of_op(func, op, key, args, kwargs, result)
             assert priced is not None
             with internals.without_function_modes():
-                return self._book_op(op, priced, tensors, args, kwargs, result)
+                return self.books.op(op, priced, tensors, args, kwargs, result)
 
         if self.shape_mode and not builds_graph and entry.kernel.outputs:
             run = functools.partial(composites.on_shapes, func, op, key, tensors, args, kwargs, run)
@@ -291,11 +266,11 @@ class Recorder(Watcher):
         with self.phases.as_forward_code():
             if name in self.ruled:
                 return self._by_rule(name, args, kwargs, run)
-            outer, self.flows.function = self.flows.function, internals.next_node_number() - 1
+            outer, self.books.flows.function = self.books.flows.function, internals.next_node_number() - 1
             try:
                 return self._opaque.function(name, tensors_in((args, kwargs)), run)
             finally:
-                self.flows.function = outer
+                self.books.flows.function = outer
 
     def exported(self, tensor: torch.Tensor) -> None:
         is_real = not self.shape_mode and not tensor.is_meta
@@ -304,7 +279,7 @@ class Recorder(Watcher):
 
     def unknown_launch(self, name: str) -> None:
         if not self._thread.hidden and not self.phases.now()[1].is_ignored:
-            self.ledger.unsupported[name] += 1
+            self.books.ledger.unsupported[name] += 1
 
     def _by_rule(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         result = self._hide(run, lambda: None)
@@ -315,7 +290,7 @@ class Recorder(Watcher):
     def _book_by_rule(self, name: str, args: Arguments, kwargs: Keywords, result: object) -> None:
         self._used_rules.add(name)
         amounts = self._rules.charges(name, args, kwargs, result)
-        self._book_kernel(name, Charges(amounts, [], macs=amounts[0].flops), tensors_in((args, kwargs)), result)
+        self.books.kernel(name, Charges(amounts, [], macs=amounts[0].flops), tensors_in((args, kwargs)), result)
 
     def _hide(self, run: Callable[[], Any], book_unfinished: Callable[[], Any]) -> Any:
         thread, work = self._thread, self._hidden_work
@@ -329,32 +304,12 @@ class Recorder(Watcher):
         finally:
             thread.hidden -= 1
 
-    def _book(self, priced: Charges, phase: Phase, scope: Scope) -> list[Charge]:
-        amounts = priced.forward
-        if not amounts:
-            return amounts
-        if scope.is_ignored:
-            self.ledger.assume(f"{scope.module or 'The model'} is left out, by extra_ignore_modules.")
-            return []
-        if phase is BACKWARD:
-            if scope.product:
-                amounts = [each._replace(operator=scope.product) if each.kind == "linear" else each for each in amounts]
-            amounts = self.flows.in_backward(internals.current_node(), amounts, self.ledger)
-        self.ledger.book(scope.module, phase, amounts)
-        if priced.recompute:
-            self.ledger.book(scope.module, RECOMPUTE, priced.recompute)
-        if priced.assumptions:
-            self.ledger.assume(*priced.assumptions)
-        return amounts
-
     def report(self, given: Mapping[str, Any]) -> Report:
-        self.flows.settle(self.ledger)
-        report = self.ledger.report(self.modules.name, given, self.modules.parameter_counts())
-        remarks = [*report.assumptions, *self.flows.assumptions(), *self._rules.remarks(self._used_rules)]
-        return dataclasses.replace(report, assumptions=remarks, elementwise=self.ledger.left_out)
+        report = self.books.report(self.modules, given)
+        return dataclasses.replace(report, assumptions=[*report.assumptions, *self._rules.remarks(self._used_rules)])
 
     def reset(self) -> None:
-        self.ledger, self.flows = Ledger(self.options), Flows(self.options)
+        self.books = Books(self.options, self.phases)
 
     def _place(self) -> str:
         node = internals.current_node()
@@ -362,7 +317,7 @@ class Recorder(Watcher):
 
     def _unwatched(self, thing: object) -> None:
         if threading.get_ident() != self._home and self.modules.owns(thing):
-            self.ledger.unsupported["work in another thread"] += 1
+            self.books.ledger.unsupported["work in another thread"] += 1
 
 
 @contextmanager

@@ -14,7 +14,7 @@ def _outputs_of_each_row(call: Call) -> int:
         return int(call.get("quant_state").shape[0])
     if call.has("weight_shape"):
         return int(call.get("weight_shape")[0])
-    scales = call.get("scales_and_zeros")
+    scales = call.get("qScaleAndZeros")
     return int(scales.shape[1]) if scales else call.tensor("weight").shape[0]
 
 
@@ -26,13 +26,13 @@ def _output(call: Call) -> TensorSpec:
 @entry(
     "packed_linear",
     [
-        aten("_weight_int8pack_mm", "input weight scales"),
-        aten("_weight_int4pack_mm _weight_int4pack_mm_for_cpu", "input weight group_size scales_and_zeros"),
+        aten("_weight_int8pack_mm", "self mat2 scales"),
+        aten("_weight_int4pack_mm _weight_int4pack_mm_for_cpu", "self mat2 qGroupSize qScaleAndZeros"),
         ("bitsandbytes/MatMul4Bit", "A B out bias quant_state"),
         ("bitsandbytes::gemv_4bit bitsandbytes::gemm_4bit", "input weight weight_shape"),
         ("bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm", "input weight"),
     ],
-    aliases={"A": "input", "B": "weight"},
+    aliases={"A": "input", "B": "weight", "self": "input", "mat2": "weight"},
     outputs=_output,
 )
 def packed_linear(call: Call, options: Options) -> Iterator[Part]:

@@ -231,8 +231,8 @@ class TraceFlows(Watcher):
 
 
 def _is_beyond_the_graph(op: OpInfo, tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether it is priced by a formula of torch's, by packed weights, or by the entries of a sparse tensor."""
-    return op.entry is None or "quantized" in op.schema.name or any(map(specs.is_sparse, tensors))
+    """Whether it is priced by a formula of torch's, or by the entries of a sparse tensor."""
+    return op.entry is None or any(map(specs.is_sparse, tensors))
 
 
 def _module(scope: str) -> str:

@@ -72,7 +72,7 @@ def take_trace(
         intercept(patches, model)
         patches.set(local, "trace", trace)
         patches.set(shape_mode.listener, "priced_by_values", trace.priced_by_values)
-        composites.HOOKS.hold(patches)
+        composites.hook(patches, for_real_tensors=True)
         flows.enter_until(patches)
         stand_ins.of(root).register_forward_pre_hook(flows.begin, prepend=True)
         stand_ins.of(root).register_forward_hook(finish)

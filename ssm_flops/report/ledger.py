@@ -73,10 +73,6 @@ class Ledger:
         self._assumptions.update(dict.fromkeys(sentences))
 
     @property
-    def total(self) -> int:
-        return sum(row[FORWARD] + row[BACKWARD] for row in self._rows.values())
-
-    @property
     def left_out(self) -> int:
         return sum(row[_LEFT_OUT] for row in self._rows.values())
 

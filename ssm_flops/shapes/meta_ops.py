@@ -148,7 +148,7 @@ def _first_run(func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords) ->
     assert entry is not None and entry.kernel.outputs is not None
     # The table knows these shapes, and does not mind the mixed dtypes that autocast would have settled.
     result = specs.materialise(entry.kernel.outputs(specs.call_of(entry, arguments(op, args, kwargs), Options())))
-    if entry.kernel.name == "conv" and any(map(_is_channels_last, args[:2])):
+    if entry.kernel.name == "conv" and any(map(_is_channels_last, tensors_in(args[:2]))):
         return torch.empty_like(result, memory_format=torch.channels_last)
     if op.schema.name == "aten::scaled_dot_product_attention" and result.shape == args[0].shape:
         return torch.empty_like(args[0], device=internals.META)  # the fused back ends keep the query's layout

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from ..core.errors import NeedsValuesError
 from ..runtime import internals
+from ..runtime.containers import map_tensors
 from ..shapes import values
 from ..shapes.shape_mode import current_shape_mode
 
@@ -66,6 +68,20 @@ def _is_numbers(index: Any) -> bool:
     return type(index) is list and bool(index) and all(isinstance(item, int) for item in index)
 
 
+def _with_real_indices(split: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors((args, kwargs), _reader("tolist"))
+        if "tensor_indices_or_sections" in kwargs:
+            args = (kwargs.pop("tensor_indices_or_sections"),)
+        return split(tensor, *args, **kwargs)
+
+    return call
+
+
+def _ctc_loss(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NeedsValuesError(f"ctc_loss reads the memory of its lengths and targets. {values.ADVICE}")
+
+
 def _pack(padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The batch sizes of a packed sequence must be real: torch reads their memory."""
     each = _reader("tolist")(lengths)
@@ -92,6 +108,9 @@ REPLACED: dict[Any, Callable[..., Any]] = {
     internals.unpack_sequences: _unpack,
     internals.fits_nested_tensor: lambda *args: False,
     internals.shape_as_tensor: lambda tensor: torch.tensor(tensor.shape),
+    torch.Tensor.tensor_split: _with_real_indices(torch.Tensor.tensor_split),
+    torch.tensor_split: _with_real_indices(torch.tensor_split),
+    torch.nn.functional.ctc_loss: _ctc_loss,
     torch.Tensor.cuda: _stay,
     torch.Tensor.cpu: _stay,
     torch.Tensor.pin_memory: _stay,

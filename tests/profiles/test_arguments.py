@@ -43,7 +43,9 @@ def test_mamba2_prefill(has_lengths, final):
     x, dt, A, B = (torch.randn(shape) for shape in ((1, 128, 2, 16), (1, 128, 2), (2,), (1, 128, 1, 32)))
     rest = (None, True, (0.0, 9.0), final, False) if has_lengths else (True, (0.0, 9.0), final)
     macs = 2 * 64 * 64 * (32 + 2 * 16) + (2 * 128 + 2) * 2 * 16 * 32
-    assert traced("MambaChunkScanCombinedFn", x, dt, A, B, B, 64, *[None] * 5, *rest).forward == 2 * macs
+    assert (
+        traced("MambaChunkScanCombinedFn", x, dt, A, B, B, 64, *[None] * 5, *rest, causal="dense").forward == 2 * macs
+    )
 
 
 def test_the_arguments_behind_a_string():
@@ -52,7 +54,7 @@ def test_the_arguments_behind_a_string():
     tensors = [torch.randn(shape) for shape in ((1, L, H * P + K + H), (K, 4), (K,), (H,), (H,), (H,))]
     rest = 8, None, None, (0.0, 9.0), False, "silu", torch.randn(H * P), 1e-5, torch.randn(5, H * P), None, P, G, False
     macs = L * K * 4 + L * L * (G * N + H * P) + (2 * L + 1) * H * P * N + L * H * P * 5
-    assert traced("MambaSplitConv1dScanCombinedFn", *tensors, *rest).forward == 2 * macs + L * H * P
+    assert traced("MambaSplitConv1dScanCombinedFn", *tensors, *rest, causal="dense").forward == 2 * macs + L * H * P
 
 
 def test_a_function_under_autocast_ran_in_that_dtype():
