@@ -52,7 +52,7 @@ def _names_in(version: int) -> set[str]:
 
 
 def namespaces_with_kernels() -> list[Mapping[str, Any]]:
-    names, modules = _names(), list(sys.modules.values())
+    names, modules = {name.partition(".")[0] for name in _names()}, list(sys.modules.values())
     stamp = table.version, len(modules), id(modules[-1])
     found = _searched.get(stamp)
     if found is None:
@@ -76,7 +76,12 @@ def _loaded_namespaces() -> Iterator[Mapping[str, Any]]:
 
 
 def _functions(namespace: Mapping[str, Any], names: set[str]) -> list[FunctionType]:
-    return [function for name in names if name in namespace for function in _innermost(namespace[name], name)]
+    found = [function for name in names if name in namespace for function in _innermost(namespace[name], name)]
+    for owner, _, method in (name.partition(".") for name in names if "." in name):
+        function = getattr(namespace.get(owner), method, None) if isinstance(namespace.get(owner), type) else None
+        if isinstance(function, FunctionType):
+            found.append(function)
+    return found
 
 
 def _innermost(wrapper: Any, name: str, depth: int = 6) -> Iterator[FunctionType]:
@@ -95,7 +100,10 @@ def _innermost(wrapper: Any, name: str, depth: int = 6) -> Iterator[FunctionType
 def _redirect(function: FunctionType, patches: Patches, redirect: Redirect) -> None:
     if is_rerouted(function):
         return
-    found = match(f"{function.__name__}()", function.__module__ or "", CallableSignature.of(function))
+    method = f"{function.__qualname__.rpartition('<locals>.')[2]}()"
+    found = match(
+        method if method in OPS else f"{function.__name__}()", function.__module__ or "", CallableSignature.of(function)
+    )
     if found is not None:
         reroute(patches, function, functools.partial(redirect, found))
 

@@ -14,7 +14,6 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..core import Options
-from ..core.errors import UnsupportedError
 from ..kernels import OPS, Op, table
 from ..kernels.matching import CallableSignature, Match, match
 from ..runtime import internals
@@ -23,10 +22,10 @@ from ..runtime.internals import Arguments, Keywords
 from ..runtime.patches import Patches, SharedPatches
 from ..runtime.threads import setting
 from ..shapes import block_masks, specs, values
-from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
-from . import fallbacks, fast_paths, functions, higher_order, nodes, vetting
+from ..shapes.shape_mode import current_shape_mode
+from . import fallbacks, fast_paths, functions, higher_order, nodes, tensors, vetting
 from .functions import FunctionClass
-from .launches import outside_block, watch_triton
+from .launches import compiled_call, outside_block, watch_triton
 from .watchers import Job, TraceListener, local, watchers
 
 
@@ -81,7 +80,9 @@ class _Invocation:
         proceed = self.own_code
         if self.on_shapes and op and call and op.kernel.outputs:
             values.forget([tensor for name, tensor in self._bound.items() if name in op.kernel.writes])
-            proceed = functools.partial(specs.materialise, op.kernel.outputs(call))
+            template, is_conv = self._bound.get(op.kernel.layout_of), op.kernel.name.startswith("causal_conv1d")
+            outputs = op.kernel.outputs(call)
+            proceed = functools.partial(specs.materialise_like, outputs, template, keeps_channels_last=is_conv)
         elif op or (self.trace and self.name in self.trace.claimed) or any(self.name in w.ruled for w in self.watchers):
             proceed = functools.partial(_as_one_kernel, proceed)
         for watcher in self.watchers:
@@ -96,10 +97,10 @@ class _Invocation:
         # Suspended, inner ops cannot leak into the outer graph, and sizes stay the ints that Triton needs.
         with internals.tracing_suspended():
             result = proceed()
-            outputs = tensors_in(result)
+            results = tensors_in(result)
             if call and self.watchers:
-                self.job.call = call._replace(outputs=tuple(map(specs.spec_of, outputs)))
-        nodes.introduce_to_tracer(outputs)
+                self.job.call = call._replace(outputs=tuple(map(specs.spec_of, results)))
+        nodes.introduce_to_tracer(results)
         return result
 
     def attach(self, ctx: Any, args: Sequence[Any]) -> None:
@@ -133,7 +134,8 @@ def _wrap_forward(function: FunctionClass, forward: Callable[..., Any]) -> Calla
         if is_never_run and vetting.does_work(function, forward, args, kwargs):
             found = None
         invocation = _Invocation(name, found, functools.partial(forward, *context), args, kwargs)
-        result = invocation.run()
+        with setting(local, "function", function):
+            result = invocation.run()
         if context:
             invocation.attach(context[0], (*args, *kwargs.values()))
         else:
@@ -200,6 +202,7 @@ def _install(patches: Patches) -> None:
     functions.hook(patches, "forward", _wrap_forward)
     functions.hook(patches, "setup_context", _wrap_setup_context)
     internals.stop_compiling(patches)
+    tensors.install(patches)
     higher_order.install(patches, _is_wanted)
     checkpoint: Any = CheckpointFunction.apply
 
@@ -222,7 +225,7 @@ def call_stand_in(name: str, *args: Any, **kwargs: Any) -> Any:
     for op in OPS.get(f"{name.rpartition('.')[2]}()", ()):
         if op.package == "stand-in":
             return call_function(Match(op, CallableSignature(op.order, {})), lambda *args, **kwargs: None, args, kwargs)
-    raise UnsupportedError(f"the compiled kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
+    return compiled_call(name, (args, kwargs))
 
 
 _HOOK = SharedPatches(_install)
@@ -238,6 +241,7 @@ def catch_new_code(model: torch.nn.Module | None = None, also: Iterable[Mapping[
     with _HOOK.lock:
         fallbacks.redirect_all(_HOOK.patches, call_function, namespaces.values())
         for namespace in namespaces.values():
+            fast_paths.pass_by_wrappers(_HOOK.patches, namespace)
             fast_paths.take_them(_HOOK.patches, namespace, call_stand_in)
         watch_triton(_HOOK.patches)
 

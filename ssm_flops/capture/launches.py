@@ -1,4 +1,4 @@
-"""Catches the launches of Triton kernels."""
+"""Catches the launches of Triton kernels, and the calls of compiled ones."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ from ..runtime import internals
 from ..runtime.containers import tensors_in
 from ..runtime.patches import Patches
 from ..shapes import values
-from ..shapes.shape_mode import HOW_TO_ADD, current_shape_mode
+from ..shapes.shape_mode import current_shape_mode
+from . import unknowns
 from .watchers import local, watchers
 
 
 def launch(name: str, run: Callable[[], Any] | None, arguments: object) -> Any:
     """A Triton kernel is started. ``run`` is None for a stand-in."""
     if current_shape_mode():
-        if local.inside_kernel:
-            forget_outputs(arguments)
-            return None  # the kernel around it has a price, and its own code has made the outputs
-        raise UnsupportedError(f"the Triton kernel {name} has no rule, so its work cannot be counted. {HOW_TO_ADD}")
+        return _pass_over(f"the Triton kernel {name}", arguments)
     if run is None:
         raise outside_block(name)
     if not local.inside_kernel:
@@ -31,6 +29,26 @@ def launch(name: str, run: Callable[[], Any] | None, arguments: object) -> Any:
         if local.trace and internals.tracing_state():
             local.trace.kernel_launched(name)
     return run()
+
+
+def compiled_call(name: str, arguments: object) -> None:
+    """A compiled function without a rule is called on shapes."""
+    if not tensors_in(arguments) or not unknowns.is_result_dropped():
+        advice = unknowns.advice(with_outputs=True)
+        raise UnsupportedError(f"the compiled kernel {name} has no rule, and makes its own outputs. {advice}")
+    _pass_over(f"the compiled kernel {name}", arguments)
+
+
+def _pass_over(kernel: str, arguments: object) -> None:
+    """The code around it has made its outputs, so the pass can go on."""
+    forget_outputs(arguments)
+    if local.inside_kernel:  # the kernel around it has a price
+        return
+    advice = unknowns.advice(with_outputs=False)
+    if not watchers() and not local.only_builds:
+        raise UnsupportedError(f"{kernel} has no rule, so its work cannot be counted. {advice}")
+    for listener in watchers():
+        listener.unknown_kernel(unknowns.caller().name, tensors_in(arguments), f"No rule counts {kernel}. {advice}")
 
 
 def forget_outputs(arguments: object) -> None:

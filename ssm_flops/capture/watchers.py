@@ -57,6 +57,10 @@ class Watcher(internals.DispatchMode):
         """The values of this tensor have been handed to NumPy."""
         raise NotImplementedError
 
+    def unknown_kernel(self, name: str, tensors: Sequence[torch.Tensor], advice: str) -> None:
+        """GPU code without a rule has been passed over. It would have filled some of these tensors."""
+        raise NotImplementedError
+
     def unknown_launch(self, name: str) -> None:
         raise NotImplementedError
 
@@ -81,7 +85,9 @@ class TraceListener(Protocol):
 class _Local(threading.local):
     trace: TraceListener | None = None
     awaiting_context: Any = None  # a call whose Function gets its ctx in setup_context
+    function: Any = None  # the class of the Function whose forward is running
     importing = 0
+    only_builds = False  # whether what runs outside a count is of no interest, as in a source's own code
     inside_kernel = 0
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core import Request
-from ..core.errors import InputError
+from ..core.errors import InputError, ShapeError
 from ..report import Report
 from . import language, vim, vmamba
 from .files import Checkpoint
@@ -25,6 +25,7 @@ class UnknownFamilyError(InputError):
 
 
 class Family(NamedTuple):
+    name: str
     anchor: re.Pattern[str]  # a key that only this family has; its group is what stands before the model's own keys
     mixer: str
     walk: Callable[[Walk], None]
@@ -33,10 +34,10 @@ class Family(NamedTuple):
 
 
 _FAMILIES = (
-    Family(vmamba.ANCHOR, "patch_embed.*", vmamba.walk, "size", vmamba.current_name),
-    Family(vim.ANCHOR, _MIXER, vim.walk, "size"),
-    Family(language.ANCHOR, rf"backbone\.{_MIXER}", language.walk, "seq_len"),
-    Family(language.BARE_ANCHOR, _MIXER, language.walk, "seq_len"),
+    Family("VMamba", vmamba.ANCHOR, "patch_embed.*", vmamba.walk, "size", vmamba.current_name),
+    Family("Vim", vim.ANCHOR, _MIXER, vim.walk, "size"),
+    Family("Mamba", language.ANCHOR, rf"backbone\.{_MIXER}", language.walk, "seq_len"),
+    Family("Mamba", language.BARE_ANCHOR, _MIXER, language.walk, "seq_len"),
 )
 
 
@@ -61,7 +62,13 @@ class Model:
 
     def count(self, request: Request) -> Report:
         model = Walk({key: stored.spec for key, stored in self.own.items()}, self.settings, request)
-        self.family.walk(model)
+        try:
+            self.family.walk(model)
+        except ShapeError as error:
+            raise InputError(
+                f"it looks like a variant of {self.family.name}, which should be counted from its code, as "
+                f"file.py:factory. It departs from {self.family.name} here: {error}"
+            ) from error
         self.takes |= model.asked
         ledger = model.ledger
         ledger.unsupported.update(key.partition(".")[0] for key in self.beside)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core import Request, TensorSpec
-from ..core.errors import InputError
+from ..core.errors import InputError, ShapeError
 from ..kernels import OPS, price
 from ..kernels.table import traffic
 from ..report.ledger import FORWARD, Ledger, charges
@@ -46,15 +46,15 @@ class Walk:
         found = self.numbered(module)
         for index, name in enumerate(found):
             if name != f"{module}.{index}":
-                raise InputError(f"the weights of {module}.{index} are missing")
+                raise ShapeError(f"the weights of {module}.{index} are missing")
         return found
 
     def weight(self, key: str, axes: int = 1) -> TensorSpec:
         if key not in self._weights:
-            raise InputError(f"the weight {key} is missing")
+            raise ShapeError(f"the weight {key} is missing")
         spec = self._weights[key]
         if len(spec.shape) < axes or not spec.numel:
-            raise InputError(f"the weight {key} has the unexpected shape {spec.shape}")
+            raise ShapeError(f"the weight {key} has the unexpected shape {spec.shape}")
         self.unused.pop(key, None)
         return spec._replace(requires_grad=True)
 
@@ -89,6 +89,8 @@ class Walk:
 
     def image(self, channels: int, own_size: tuple[int, int] | None) -> TensorSpec:
         size = self.request.size or own_size or self.stored_size() or (224, 224)
+        if len(size) != 2:
+            raise InputError("this model takes images, so its size is 224, or height x width")
         self.input["size"] = list(size)
         return TensorSpec((self.request.batch, channels, *size))
 
@@ -142,7 +144,7 @@ class Walk:
         """BatchNorm has running statistics, LayerNorm a bias, and RMSNorm neither."""
         weight, bias = self.weight(f"{module}.weight"), self.optional(f"{module}.bias")
         if weight.shape != x.shape[-1:]:
-            raise InputError(f"{module}.weight has shape {weight.shape}, but gets {x.shape[-1]} channels")
+            raise ShapeError(f"{module}.weight has shape {weight.shape}, but gets {x.shape[-1]} channels")
         mean = self.optional(f"{module}.running_mean")
         if mean:
             args = {"running_mean": mean, "training": self.request.backward}

@@ -14,7 +14,7 @@ from ..sources import quantities
 from ..sources.settings import LOGITS
 
 _SOURCE = """a preset such as vmamba-tiny; a checkpoint file or folder; a transformers config.json, folder or hub name;
-    an mmengine config.py; or file.py:factory or module:factory, with any arguments in brackets"""
+    an mmengine config.py; timm:NAME; or file.py:factory or module:factory, with any arguments in brackets"""
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,26 +40,32 @@ def _rules(parser: argparse.ArgumentParser, causal: str) -> None:
         "--causal", choices=CAUSALS, default=causal, help=f"which pairs attention costs (default: {causal})"
     )
     parser.add_argument("--strict", action="store_true", help="fail if anything is not counted")
+    parser.add_argument("--traceback", action="store_true", help="show the whole traceback of an error")
     parser.add_argument("--format", choices=FORMATS, default="text")
+
+
+def _convention(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--convention", choices=CONVENTIONS, default="fvcore", help="default: fvcore, as in vision papers"
+    )
 
 
 def _counting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=_typed(quantities.positive), default=1, metavar="N")
-    parser.add_argument(
-        "--convention", choices=CONVENTIONS, default="fvcore", help="default: fvcore, as in vision papers"
-    )
+    _convention(parser)
     step = parser.add_mutually_exclusive_group()
     step.add_argument("--backward", action="store_true", help="count a training step")
     step.add_argument("--decode", action="store_true", help="count one more token after --seq-len, and the state held")
     _rules(parser, "dense")
     code = parser.add_argument_group("models that are built from code")
-    code.add_argument(
-        "--input-shape", type=_typed(quantities.shape), metavar="AxBxC", help="of one sample, for a factory"
-    )
+    code.add_argument("--input-shape", action="append", metavar="AxBxC", help="of one sample; once for each input")
+    code.add_argument("--dtype", metavar="NAME", help="of the weights and inputs, such as bfloat16")
     code.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with a config")
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    code.add_argument("--cfg-options", metavar="KEY=VALUE", help="change an mmengine config", **many)
-    code.add_argument("--import", dest="imports", metavar="MODULE", help="or file, that registers its types", **many)
+    code.add_argument("--cfg-options", metavar="KEY=VALUE", help="change an mmengine or transformers config", **many)
+    code.add_argument(
+        "--import", dest="imports", metavar="MODULE", help="or file, that registers kernels or types", **many
+    )
     hidden = parser.add_argument_group("what a checkpoint's shapes cannot show")
     hidden.add_argument("--stride", type=_typed(quantities.positive), metavar="N", help="between Vim's patches")
     hidden.add_argument("--groups", type=_typed(quantities.positive), metavar="N", help="of B and C, in Mamba-2")
@@ -75,11 +81,24 @@ def parser() -> Parser:
 
     count = commands.add_parser("count", help="count one model")
     count.add_argument("source", help=_SOURCE)
-    count.add_argument("--size", type=_typed(quantities.size), metavar="HxW", help="of the image: 224 or 512x2048")
+    count.add_argument(
+        "--size", type=_typed(quantities.size), metavar="HxW", help="224, 512x2048, or 32x224x224 for a volume"
+    )
     count.add_argument("--seq-len", type=_typed(quantities.length), metavar="N", help="tokens: 2048 or 8k")
     count.add_argument("--depth", type=int, default=3, metavar="N", help="levels of the module tree (default: 3)")
     count.add_argument("--config", metavar="FILE", help="the checkpoint's mmengine config, to count its head too")
     _counting(count)
+
+    run = commands.add_parser("run", help="count the first model that a script calls")
+    run.add_argument("script", help="such as a repository's get_flops.py, benchmark or demo")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own; ours go before its name")
+    run.add_argument("--depth", type=int, default=3, metavar="N", help="levels of the module tree (default: 3)")
+    run.add_argument(
+        "--import", dest="imports", action="append", metavar="MODULE", help="or file, that registers kernels"
+    )
+    _convention(run)
+    run.add_argument("--backward", action="store_true", help="count a training step")
+    _rules(run, "dense")
 
     compare = commands.add_parser("compare", help="lay several models over several sizes or lengths")
     compare.add_argument("sources", nargs="+", metavar="source", help=_SOURCE)

@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import os
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,17 +17,21 @@ from ..core.errors import SsmFlopsError, UnsupportedError
 from ..report.formats import printable
 from ..report.layout import notes
 from ..sources.counting import compare, count
+from ..sources.opening import Script
 from ..sources.settings import Settings
 from . import arguments
 from .messages import warn_beside_csv, with_progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    flags = Namespace()
     try:
         flags = arguments.parser().parse_args(argv)
         with contextlib.redirect_stdout(sys.stderr):  # what a model's own code prints must not land in the report
             output = _COMMANDS[flags.command](flags)
     except SsmFlopsError as error:
+        if getattr(flags, "traceback", False):
+            traceback.print_exception(error.__cause__ or error)
         print(f"ssm-flops: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1 if isinstance(error, UnsupportedError) else 2
     except KeyboardInterrupt:
@@ -46,7 +51,8 @@ def _options(flags: Namespace) -> dict[str, Any]:
 
 
 def _count(flags: Namespace) -> str:
-    report = count(flags.source, **_options(flags))
+    source = Script(flags.script, flags.arguments) if flags.command == "run" else flags.source
+    report = count(source, **_options(flags))
     warn_beside_csv(notes([report]), flags.format)
     return report.render(flags.format, flags.depth)
 
@@ -67,6 +73,7 @@ def _profile(flags: Namespace) -> str:
 
 _COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "count": _count,
+    "run": _count,
     "compare": _compare,
     "profile": _profile,
     "presets": lambda flags: "\n".join(PRESETS),

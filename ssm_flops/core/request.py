@@ -14,7 +14,7 @@ class Request:
     """What to count. ``hidden`` has what the user said of things that shapes cannot show."""
 
     options: Options = field(default_factory=Options)
-    size: tuple[int, int] | None = None
+    size: tuple[int, ...] | None = None
     seq_len: int | None = None
     batch: int = 1
     backward: bool = False

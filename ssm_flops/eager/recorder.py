@@ -75,12 +75,14 @@ class Recorder(Watcher):
         self._is_on, self._home = False, threading.get_ident()
         self._hidden_work = 0
         self._used_rules: set[str] = set()
+        self._advice: dict[str, str] = {}  # by the name of what is not counted
 
     def start(self, patches: Patches) -> None:
         """Records until ``patches`` is closed."""
         composites.hook(patches, for_real_tensors=self.shape_mode is None)
         for shared in (scopes.MODULE_CALLS, _CHECKPOINTS):
             shared.hold(patches)
+        patches.set(values.listener, "makes_up", False)
         patches.set(values.listener, "assume", lambda sentence: self.books.ledger.assume(sentence))
         patches.callback(on_unwatched.discard, self._unwatched)
         on_unwatched.add(self._unwatched)
@@ -277,6 +279,12 @@ class Recorder(Watcher):
         if is_real and self._thread.scope and tensor.is_floating_point() and tensor.numel() > 1:
             self.unknown_launch(f"NumPy code in {self._thread.scope.module or 'the model'}")
 
+    def unknown_kernel(self, name: str, tensors: Sequence[torch.Tensor], advice: str) -> None:
+        if not self._thread.hidden and not self.phases.now()[1].is_ignored:
+            self._opaque.filled(tensors)
+            self.unknown_launch(name)
+            self._advice.setdefault(name, advice)
+
     def unknown_launch(self, name: str) -> None:
         if not self._thread.hidden and not self.phases.now()[1].is_ignored:
             self.books.ledger.unsupported[name] += 1
@@ -306,7 +314,10 @@ class Recorder(Watcher):
 
     def report(self, given: Mapping[str, Any]) -> Report:
         report = self.books.report(self.modules, given)
-        return dataclasses.replace(report, assumptions=[*report.assumptions, *self._rules.remarks(self._used_rules)])
+        advice = [sentence for name, sentence in self._advice.items() if name in report.unsupported]
+        return dataclasses.replace(
+            report, assumptions=[*report.assumptions, *self._rules.remarks(self._used_rules), *advice]
+        )
 
     def reset(self) -> None:
         self.books = Books(self.options, self.phases)

@@ -170,14 +170,7 @@ def _install(patches: Patches) -> None:
             unwatched(module)
         return _watched(listeners, module, args, kwargs, functools.partial(call, module, *args, **kwargs))()
 
-    def watched_numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        for listener in watchers():
-            listener.exported(tensor)
-        return to_numpy(tensor, *args, **kwargs)
-
-    to_numpy = torch.Tensor.numpy
     patches.set(nn.Module, "__call__", watched_call)
-    patches.set(torch.Tensor, "numpy", watched_numpy)
 
 
 MODULE_CALLS = SharedPatches(_install)

@@ -112,6 +112,7 @@ def causal_conv_part(call: Call, width: int) -> Part:
     signature="x weight",
     hallmark="seq_idx",
     aliases={"hidden_states": "x"},
+    layout_of="x",
     writes="final_states_out",
     outputs=_causal_outputs,
 )

@@ -48,6 +48,7 @@ def _conv_outputs(call: Call) -> Any:
         ("fla/causal_conv1d_update()", "x cache weight"),
     ],
     aliases=_ALIASES,
+    layout_of="x",
     writes="conv_state cache",
     outputs=_conv_outputs,
 )

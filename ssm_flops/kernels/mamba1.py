@@ -60,6 +60,7 @@ def _scan(call: Call, options: Options, *, with_C: bool) -> Part:
     ],
     signature="u delta A B C",
     aliases=_ALIASES,
+    layout_of="delta",
     outputs=_scan_outputs,
 )
 def selective_scan(call: Call, options: Options) -> Iterator[Part]:

@@ -28,6 +28,7 @@ class Kernel:
     reads: tuple[str, ...] = ()  # tensors of lengths, whose values matter
     masks: tuple[str, ...] = ()  # masks in which True keeps a pair
     blocks: tuple[str, ...] = ()  # masks in which True drops a pair
+    layout_of: str = ""  # the argument whose order of strides its first output has
     writes: tuple[str, ...] = ()  # arguments that it changes in place
     traffic: Traffic = "all"  # which of its tensors it must read and write
     free: bool = False  # costs nothing under the fvcore and torch conventions

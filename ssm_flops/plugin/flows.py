@@ -193,6 +193,14 @@ class TraceFlows(Watcher):
     def exported(self, tensor: torch.Tensor) -> None:
         """The tracer warns of NumPy itself."""
 
+    def unknown_kernel(self, name: str, tensors: Sequence[torch.Tensor], advice: str) -> None:
+        if self._hidden:
+            return
+        warnings.warn(advice, AssumptionWarning, stacklevel=2)
+        if self._function is None:
+            self._found.append(FoundNode(f"opaque::{name}", self._scope(), Counter()))
+        self.unknown_launch(name)
+
     def unknown_launch(self, name: str) -> None:
         if self._function is not None:
             self._function.is_opaque = True

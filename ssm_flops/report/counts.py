@@ -130,9 +130,9 @@ def tallied(unsupported: Mapping[str, int]) -> list[str]:
     return [f"{name} ({count}×)" for name, count in unsupported.items()]
 
 
-def require_nothing_in(unsupported: Mapping[str, int]) -> None:
+def require_nothing_in(unsupported: Mapping[str, int], advice: Iterable[str] = ()) -> None:
     if unsupported:
-        raise UnsupportedError(f"strict: no rule counts {', '.join(tallied(unsupported))}")
+        raise UnsupportedError(". ".join([f"strict: no rule counts {', '.join(tallied(unsupported))}", *advice]))
 
 
 def _summed(amounts: Iterable[tuple[str, int]]) -> dict[str, int]:

@@ -53,7 +53,7 @@ def plot_scaling(reports: Sequence[Counts], path: str) -> None:
         curves: dict[str, list[tuple[float, int]]] = defaultdict(list)
         for report in reports:
             if key in report.input and getattr(report, quantity):
-                x = math.sqrt(math.prod(report.input[key])) if key == "size" else report.input[key]
+                x = math.prod(report.input[key]) ** (1 / len(report.input[key])) if key == "size" else report.input[key]
                 label = f"{report.name} (incomplete)" if report.unsupported else report.name
                 curves[label].append((x, getattr(report, quantity)))
         lines = [

@@ -44,7 +44,7 @@ class Report(Counts):
 
     def require_complete(self) -> Report:
         """Return this report, or raise ``UnsupportedError`` if anything was not counted."""
-        require_nothing_in(self.unsupported)
+        require_nothing_in(self.unsupported, [line for line in self.assumptions if "register_kernel(" in line])
         return self
 
     def to_dict(self) -> dict[str, Any]:

@@ -250,6 +250,11 @@ def replace_backward(ctx: Any, backward: Callable[..., Any]) -> None:
     ctx.apply = backward  # what the autograd engine calls on a Function's node
 
 
+def function_of(node: Node | None) -> Any:
+    """The class of the Function whose backward pass this node is, if it is one."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_function_node(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
@@ -447,6 +452,7 @@ HIGHER_ORDER_COMPILER = "torch._higher_order_ops.utils", "_hop_compile_and_call"
 HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)
 CHECKPOINT_DEVICE = torch.utils.checkpoint, "_infer_device_type"  # up to torch 2.2 it must not answer "meta"
 ARGUMENT_CHECKS = torch.distributions.Distribution, "_validate_args"
+AUTOCAST_SWITCH = "_enabled"
 MODULE_CONVERTER = "_apply"  # the method behind Module.to, .half and .cuda
 IMPORT_ENTRY = "_find_and_load"  # in importlib._bootstrap: every import of a module that is not loaded yet
 MEMBER_TABLES = frozenset({"_parameters", "_buffers", "_modules"})

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 _META = internals.META
 
 _MOST_CHECKED = 2**22  # indices
-HOW_TO_ADD = "Add one with ssm_flops.register_kernel, or name a kernel that it equals in `handlers`."
+HOW_TO_ADD = "Add one with ssm_flops.register_kernel."
 
 
 class _Listener(threading.local):

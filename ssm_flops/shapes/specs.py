@@ -88,5 +88,20 @@ def materialise(outputs: object) -> Any:
     return mapped(outputs, TensorSpec, _empty, as_tuples=True)
 
 
+def materialise_like(outputs: object, template: object, *, keeps_channels_last: bool) -> Any:
+    """As ``materialise``, with the first tensor laid out as ``template``, as a kernel's ``empty_like`` has it.
+
+    Most kernels first make the last axis contiguous.
+    """
+    made = materialise(outputs)
+    first = made[0] if isinstance(made, tuple) and made else made
+    if not isinstance(template, torch.Tensor) or not isinstance(first, torch.Tensor) or first.shape != template.shape:
+        return made
+    if template.stride(-1) != 1 and not (keeps_channels_last and template.stride(1) == 1):
+        return made
+    like = torch.empty_like(template, dtype=first.dtype, device=internals.META)
+    return (like, *made[1:]) if isinstance(made, tuple) else like
+
+
 def _empty(spec: TensorSpec) -> torch.Tensor:
     return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=internals.META)

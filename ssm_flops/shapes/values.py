@@ -156,7 +156,7 @@ def shared_with_numpy(tensor: torch.Tensor) -> torch.Tensor:
     """A real tensor with its values, through which writes reach it, but not what was made from it before."""
     real = read(tensor, "numpy()")
     recipe = recipe_of(tensor) if tensor.is_meta else None
-    if recipe is None or recipe.is_live:
+    if recipe is None or recipe.is_live or not recipe.is_readable:
         return real
     storage = real.untyped_storage().clone()
     live = Recipe(lambda _: storage, (), storage.nbytes(), recipe.assumption)
@@ -200,6 +200,9 @@ def read(tensor: torch.Tensor, asked_by: str) -> torch.Tensor:
         return tensor
     with internals.tracing_suspended():
         recipe = recipe_of(tensor)
+        if (recipe is None or not recipe.is_readable) and listener.makes_up:
+            with internals.without_dispatch_modes(), internals.without_function_modes():
+                return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
         if recipe is None or not recipe.is_readable:
             raise NeedsValuesError(
                 f"the code's control flow needs real values: {asked_by} reads a tensor of shape {tuple(tensor.shape)} "
@@ -223,6 +226,7 @@ def _warn(sentence: str) -> None:
 class _Listener(threading.local):
     assume: Callable[[str], object] = staticmethod(_warn)
     reads = 0
+    makes_up = False  # for code beside the model, such as a script that prints an output
 
 
 listener = restorable(_Listener())  # who hears what a value that is read rests on

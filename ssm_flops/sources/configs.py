@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,12 +23,12 @@ from ..core.errors import InputError, about, import_extra
 from ..eager.scopes import Driver
 from ..report import Report
 from ..runtime.blocks import Block
-from .factories import load_file
 from .handlers import rules_from
-from .live import LiveModel, Sample, users_code
+from .importing import Importer
+from .live import LiveModel, Sample, import_all
 from .openmmlab import infer, is_detector
-from .process import forget_namesakes
 from .settings import Settings
+from .users_code import users_code
 
 
 class Configured(LiveModel):
@@ -117,9 +118,9 @@ def open_with_checkpoint(path: Path, settings: Settings) -> Configured:
 def open_mmengine_config(file: Path, settings: Settings) -> Configured:
     if not file.is_file():
         raise InputError(f"the config {file} does not exist")
-    mmengine, folders = import_extra("mmengine"), [Path.cwd(), file.absolute().parent]
-    forget_namesakes(folders)
-    with users_code(folders), Block() as patches:
+    mmengine, importer = import_extra("mmengine"), Importer(None)
+    sys.path.append(str(file.absolute().parent))
+    with users_code(), Block() as patches:
         patches.set(torch.hub, "download_url_to_file", _refuse_download)
         config = mmengine.Config.fromfile(str(file), import_custom_modules=False)
         config.merge_from_dict(_options(mmengine, settings.cfg_options))
@@ -127,11 +128,7 @@ def open_mmengine_config(file: Path, settings: Settings) -> Configured:
             raise InputError("it has no `model`, so it is not an mmengine config; for a factory, write file.py:name")
         custom = config.get("custom_imports") or {}
         mmengine.utils.import_modules_from_strings(custom.get("imports"), custom.get("allow_failed_imports", False))
-        for module in settings.imports:
-            if module.endswith(".py"):
-                load_file(Path(module).absolute())
-            else:
-                importlib.import_module(module)
+        import_all(importer, settings.imports)
         model = config.model
         _make_standalone(model)
         if "data_preprocessor" in config:  # as the Runner does
@@ -148,7 +145,7 @@ def open_mmengine_config(file: Path, settings: Settings) -> Configured:
                 raise
             raise _unregistered(missing[1].strip("'\""), file) from error
         source = Configured(built, config)
-    source.folders = folders
+    source.importer = importer
     return source
 
 

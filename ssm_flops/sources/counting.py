@@ -12,13 +12,13 @@ from ..core.errors import InputError, about, unknown_name
 from ..report import Report
 from ..report.comparison import Comparison
 from .isolation import isolated
-from .opening import Source, locate
+from .opening import Script, Source, locate
 from .settings import Length, Settings, Size, flag, lengths, sizes
 
 if TYPE_CHECKING:
     from torch import nn
 
-    Given = str | os.PathLike[str] | nn.Module
+    Given = str | os.PathLike[str] | nn.Module | Script
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
@@ -27,8 +27,8 @@ _DECISIVE = {
     "size": "--size does not apply to this model; use --seq-len",
     "seq_len": "--seq-len does not apply to this model; use --size",
     "input_shape": "--input-shape applies only to a factory; use --size or --seq-len",
-    "cfg_options": "--cfg-options and --import apply only to an mmengine config",
-    "imports": "--cfg-options and --import apply only to an mmengine config",
+    "cfg_options": "--cfg-options applies only to an mmengine or transformers config, or to timm",
+    "imports": "--import applies only to a source that runs code",
 }
 
 
@@ -39,8 +39,9 @@ def count(source: Given, *, size: Size | None = None, seq_len: Length | None = N
     training mode with ``backward``.
 
     Args:
-        source: A preset, a checkpoint, a transformers or mmengine config, ``"file.py:factory"``, or an ``nn.Module``.
-        size: The image's side, or ``(height, width)``.
+        source: A preset, a checkpoint, a transformers or mmengine config, ``"file.py:factory"``, ``"timm:NAME"``,
+            or an ``nn.Module``.
+        size: The image's side, ``(height, width)``, or the three sides of a volume or a clip.
         seq_len: The number of tokens, as ``8192`` or ``"8k"``.
         **options: Any of the following. One that the source does not take is named in the report's ``assumptions``.
 
@@ -52,10 +53,11 @@ def count(source: Given, *, size: Size | None = None, seq_len: Length | None = N
         backward: Count a training step.
         decode: Count one more token after ``seq_len``, and the state that is held.
         strict: Raise ``UnsupportedError`` if anything is not counted.
-        input_shape: The shape of one sample, for a factory or a module.
+        input_shape: The shape of one sample, for a factory or a module. For several inputs, a list of shapes.
+        dtype: The dtype of the weights and the inputs, such as ``"bfloat16"``.
         config: The mmengine config of a checkpoint, to count its head too.
         cfg_options: Changes to a config, as a dict or a list of ``"key=value"``.
-        imports: Modules or files that register an mmengine config's types. The flag is ``--import``.
+        imports: Modules or files that register kernels or an mmengine config's types. The flag is ``--import``.
         trust_remote_code: Run the code that comes with a transformers config.
         stride: The distance between Vim's patches.
         groups: The number of groups of B and C in Mamba-2.
@@ -102,7 +104,7 @@ def compare(
     return Comparison(_reports(_named(sources), settings, progress))
 
 
-def _settings(size: list[tuple[int, int]], seq_len: list[int], options: Mapping[str, Any]) -> Settings:
+def _settings(size: list[tuple[int, ...]], seq_len: list[int], options: Mapping[str, Any]) -> Settings:
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in options:
         if name not in known:
@@ -111,6 +113,8 @@ def _settings(size: list[tuple[int, int]], seq_len: list[int], options: Mapping[
 
 
 def _name(source: Given) -> str:
+    if isinstance(source, Script):
+        return source.file
     return os.fspath(source) if isinstance(source, (str, os.PathLike)) else type(source).__name__
 
 

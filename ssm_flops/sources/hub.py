@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
+import importlib.util
 import inspect
+import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,16 +16,25 @@ import torch
 
 from ..checkpoints.files import read_json
 from ..core import Request
-from ..core.errors import InputError, import_extra
+from ..core.errors import InputError, import_extra, unknown_name
+from . import config_files
+from .absent import install_command
 from .decoding import next_token
 from .factories import Built
-from .live import LiveModel, Sample, users_code
+from .importing import Importer
+from .inputs import torch_dtype
+from .live import LiveModel, Sample, import_all
 from .settings import Settings
+from .users_code import users_code
+
+_OTHERS = f"try a newer release. If it is one of flash-linear-attention's: {install_command('fla')}"
 
 
 class Transformer(LiveModel):
-    def __init__(self, model: Any, takes: Iterable[str]) -> None:
-        super().__init__(model, takes)
+    def __init__(self, model: Any, takes: Iterable[str], settings: Settings) -> None:
+        super().__init__(model, ("cfg_options", "dtype", "imports", *takes))
+        if settings.dtype:
+            model.to(torch_dtype(settings.dtype))
         self._config, self._parameters = model.config, inspect.signature(model.forward).parameters
         axes = {"input_ids": "seq_len", "pixel_values": "size"}
         if model.main_input_name not in axes:
@@ -36,10 +49,19 @@ class Transformer(LiveModel):
         own = (side, side) if isinstance(side, int) else tuple(side)
         frames = [config.num_frames] if hasattr(config, "num_frames") else []
         size = request.size or own
+        if len(size) == 3 and not frames:
+            raise InputError("this model takes images, so its size is 224, or height x width")
+        frames = list(size[:-2]) or frames
         inputs: dict[str, Any] = {
-            "pixel_values": torch.empty(request.batch, *frames, getattr(config, "num_channels", 3), *size)
+            "pixel_values": torch.empty(
+                request.batch,
+                *frames,
+                getattr(config, "num_channels", 3),
+                *size[-2:],
+                dtype=next(self.model.parameters()).dtype,
+            )
         }
-        if size != own and "interpolate_pos_encoding" in self._parameters:
+        if size[-2:] != own and "interpolate_pos_encoding" in self._parameters:
             inputs["interpolate_pos_encoding"] = True
         return Sample(inputs, {"size": list(size)})
 
@@ -79,29 +101,68 @@ def open_config(file: Path, origin: str, settings: Settings) -> LiveModel:
     if "model_type" not in stored and {"d_model", "n_layer"} <= stored.keys():
         return _mamba_ssm_model(stored, settings)
     transformers, kind = import_extra("transformers"), stored.get("model_type")
+    if settings.imports:
+        with users_code():
+            import_all(Importer(None), settings.imports)
     if not isinstance(kind, str):
         raise InputError("not a transformers config: it has no model_type")
     remote = stored.get("auto_map")
+    if kind not in transformers.CONFIG_MAPPING and not (remote and settings.trust_remote_code) and _is_of_fla(kind):
+        with users_code():
+            importlib.import_module("fla.models")
     if kind not in transformers.CONFIG_MAPPING and not (remote and settings.trust_remote_code):
-        advice = "its code comes with it; to run that, pass --trust-remote-code" if remote else "try a newer release"
+        advice = "its code comes with it; to run that, pass --trust-remote-code" if remote else _OTHERS
         raise InputError(f"transformers {transformers.__version__} does not know the model type {kind!r}: {advice}")
     with users_code():
         _forget_overrides(transformers, kind)
         if remote and settings.trust_remote_code:
             load = importlib.import_module("transformers.dynamic_module_utils").get_class_from_dynamic_module
             own = load(remote["AutoConfig"], origin) if "AutoConfig" in remote else transformers.CONFIG_MAPPING[kind]
-            config = own.from_dict(_floats(stored))
+            config = _config(own, stored, settings)
             config.name_or_path = origin
             takes = ["trust_remote_code", *_set_chunk_size(config, settings)]
             auto = next((auto for auto in remote if auto.startswith("AutoModelFor")), "AutoModel")
-            return Transformer(getattr(transformers, auto).from_config(config, trust_remote_code=True), takes)
-        config = transformers.CONFIG_MAPPING[kind].from_dict(_floats(stored))
+            return Transformer(getattr(transformers, auto).from_config(config, trust_remote_code=True), takes, settings)
+        config = _config(transformers.CONFIG_MAPPING[kind], stored, settings)
         takes = _set_chunk_size(config, settings)
-        source = Transformer(_build(transformers, config), takes)
+        source = Transformer(_build(transformers, config, settings), takes, settings)
     built, named = type(source.model).__name__, config.architectures or []
     if named and built.lower() not in map(str.lower, named):
         source.not_counted[f"what {named[0]} adds to {built}, since transformers has no such class"] = 1
     return source
+
+
+def _is_of_fla(kind: str) -> bool:
+    """Without importing it, which replaces some of transformers' classes."""
+    spec = importlib.util.find_spec("fla")
+    folders = spec.submodule_search_locations or () if spec else ()
+    files = (file for folder in folders for file in Path(folder).glob("models/*/configuration_*.py"))
+    return any(re.search(rf"model_type = ['\"]{re.escape(kind)}['\"]", file.read_text("utf-8")) for file in files)
+
+
+def _config(kind: Any, stored: dict[str, Any], settings: Settings) -> Any:
+    """The changes are made to the stored keys, so that what the config derives from them follows."""
+    stored = _floats(stored)
+    for path, value in config_files.changes(settings.cfg_options).items():
+        if path == "attn_implementation":
+            continue
+        *parents, name = path.split(".")
+        known, keys = kind.from_dict(copy.deepcopy(stored)), stored
+        for parent in parents:
+            known = known.get(parent) if isinstance(known, dict) else getattr(known, parent, None)
+            keys = keys.setdefault(parent, {})
+        if not isinstance(known, dict) and not hasattr(known, name):
+            raise unknown_name("key of this config", path, getattr(known, "to_dict", dict)())
+        if name == "num_hidden_layers":
+            _repeat_layer_types(keys, value)
+        keys[getattr(known, "attribute_map", {}).get(name, name)] = value
+    return kind.from_dict(stored)
+
+
+def _repeat_layer_types(keys: dict[str, Any], layers: int) -> None:
+    for name in ("layer_types", "layers_block_type"):
+        if isinstance(keys.get(name), list):
+            keys[name] = list(itertools.islice(itertools.cycle(keys[name]), layers))
 
 
 def _mamba_ssm_model(stored: dict[str, Any], settings: Settings) -> LiveModel:
@@ -111,8 +172,11 @@ def _mamba_ssm_model(stored: dict[str, Any], settings: Settings) -> LiveModel:
         mixer["chunk_size"] = settings.chunk_size
     with users_code():
         models = importlib.import_module("mamba_ssm.models.mixer_seq_simple")
-        source = Built(models.MambaLMHeadModel(models.MambaConfig(**stored)))
-    source.takes = {"seq_len", "chunk_size"} if is_chunked else {"seq_len"}
+        changed = {**stored, **config_files.changes(settings.cfg_options)}
+        source = Built(models.MambaLMHeadModel(models.MambaConfig(**changed)), None, settings)
+    source.takes = {"seq_len", "cfg_options", "dtype"}
+    if is_chunked:
+        source.takes.add("chunk_size")
     return source
 
 
@@ -139,9 +203,9 @@ def _floats(value: Any) -> Any:
     return [_floats(item) for item in value] if isinstance(value, list) else value
 
 
-def _build(transformers: Any, config: Any) -> Any:
+def _build(transformers: Any, config: Any, settings: Settings) -> Any:
     # A config may name a kernel repository as its attention, which would be downloaded and run.
-    config._attn_implementation = None
+    config._attn_implementation = config_files.changes(settings.cfg_options).get("attn_implementation")
     spellings = {name.lower(): name for name in dir(transformers)}  # early configs have LLaMAForCausalLM
     for architecture in config.architectures or ():
         kind = getattr(transformers, spellings.get(architecture.lower(), architecture), None)

@@ -9,7 +9,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -31,6 +31,13 @@ class Source(Protocol):
     def count(self, request: Request) -> Report: ...
 
 
+class Script(NamedTuple):
+    """What ``ssm-flops run`` is given."""
+
+    file: str
+    arguments: Sequence[str]
+
+
 class Located(NamedTuple):
     open: Callable[[], Source]
     runs_code: bool
@@ -38,11 +45,18 @@ class Located(NamedTuple):
 
 def locate(source: object, settings: Settings) -> Located:
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        return Located(functools.partial(_open, "factories", "open_module", source, settings), runs_code=False)
+        return Located(functools.partial(_open, "factories", "UsersModule", source, settings), runs_code=False)
+    if isinstance(source, Script):
+        script = Path(source.file).expanduser().absolute()
+        if not script.is_file():
+            raise InputError("no such file")
+        return _code("scripts", "open_script", script, source.arguments, settings)
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"a source is a name, a path or a torch.nn.Module, but this is a {type(source).__name__}")
     text = os.fspath(source)
     path = Path(text).expanduser()
+    if text.startswith("timm:") and "(" not in text:
+        return _code("factories", "Timm", text.removeprefix("timm:"), settings)
     if not text.startswith("hf:") and (factory := _FACTORY.fullmatch(text)):
         return _code("factories", "open_factory", factory[1], factory[2], settings)
     if settings.config:

@@ -37,6 +37,8 @@ def take_over() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    # Unless it is told not to, ultralytics probes public hosts and installs packages as it is imported.
+    os.environ.update({"YOLO_OFFLINE": "True", "YOLO_AUTOINSTALL": "false"})
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     internals.set_dispatch_modes(())
     internals.set_function_modes(())

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 from ..core.errors import InputError
 
 _LARGEST = 2**40
 
 
-def size(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"[(\[]?\s*(\d{1,12})(?:\s*[xX×,* ]\s*(\d{1,12}))?\s*(?:px)?\s*[)\]]?", text.strip())
-    if not found or re.fullmatch(r"0\d+", found[2] or ""):
+class InputShape(NamedTuple):
+    sizes: Sequence[int]
+    dtype: str | None = None
+
+
+def size(text: str) -> tuple[int, ...]:
+    found = re.fullmatch(r"[(\[]?\s*(\d{1,12}(?:\s*[xX×,* ]\s*\d{1,12}){0,2})\s*(?:px)?\s*[)\]]?", text.strip())
+    sides = re.findall(r"\d+", found[1]) if found else []
+    if not sides or any(re.fullmatch(r"0\d+", side) for side in sides[1:]):
         raise InputError(f"cannot read the size {text!r}; write it as 224, or as height x width: 512x2048")
-    return int(found[1]), int(found[2] or found[1])
+    return tuple(map(int, sides * 2 if len(sides) == 1 else sides))
 
 
 def length(text: str) -> int:
@@ -36,8 +44,10 @@ def lengths(text: str) -> list[int]:
     return [length(piece) for piece in ([text] if is_one else text.split(","))]
 
 
-def shape(text: str) -> list[int]:
-    return [positive(side) for side in re.split(r"\s*[xX×,*]\s*", text.strip("()[], "))]
+def shape(text: str) -> InputShape:
+    """As 3x224x224, or with a dtype, as 128:int64."""
+    sizes, _, dtype = text.partition(":")
+    return InputShape([positive(side) for side in re.split(r"\s*[xX×,*]\s*", sizes.strip("()[], "))], dtype or None)
 
 
 def positive(text: str) -> int:

@@ -17,6 +17,8 @@ Length = int | str
 
 HIDDEN = ("stride", "groups", "chunk_size", "logits", "forward_type")  # what a checkpoint's shapes cannot show
 LOGITS = ("all", "last", "none")
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "float": "float32"}
 
 
 def flag(option: str) -> str:
@@ -25,7 +27,7 @@ def flag(option: str) -> str:
 
 @dataclass
 class Settings:
-    size: list[tuple[int, int]] = field(default_factory=list)
+    size: list[tuple[int, ...]] = field(default_factory=list)
     seq_len: list[int] = field(default_factory=list)
     batch: int = 1
     convention: str = "fvcore"
@@ -35,6 +37,7 @@ class Settings:
     decode: bool = False
     strict: bool = False
     input_shape: Any = None
+    dtype: Any = None
     config: str | os.PathLike[str] | None = None
     cfg_options: Any = None
     imports: Any = None
@@ -54,23 +57,35 @@ class Settings:
         for name in ("batch", "stride", "groups", "chunk_size"):
             if name == "batch" or getattr(self, name) is not None:
                 setattr(self, name, _positive(getattr(self, name), name))
-        if isinstance(self.input_shape, str):
-            self.input_shape = quantities.shape(self.input_shape)
-        elif self.input_shape is not None:
-            self.input_shape = [_positive(side, "input_shape") for side in _listed(self.input_shape)]
+        self.input_shape = _shapes(self.input_shape)
+        if self.dtype is not None:
+            name = str(self.dtype).removeprefix("torch.")
+            self.dtype = _SHORT_DTYPES.get(name, name)
+            if self.dtype not in _DTYPES:
+                raise unknown_name("dtype", name, _DTYPES)
         self.imports = [os.fspath(module) for module in _listed(self.imports)]
         if not isinstance(self.cfg_options, Mapping):
             self.cfg_options = _listed(self.cfg_options)
 
     def given(self) -> list[str]:
         """The options that were set, of those that only some sources take."""
-        optional = ("size", "seq_len", "input_shape", "config", "cfg_options", "imports", "trust_remote_code", *HIDDEN)
+        optional = (
+            "size",
+            "seq_len",
+            "input_shape",
+            "dtype",
+            "config",
+            "cfg_options",
+            "imports",
+            "trust_remote_code",
+            *HIDDEN,
+        )
         return [name for name in optional if getattr(self, name)]
 
     def requests(self, takes: Iterable[str]) -> list[Request]:
         """One for each size and length that a source takes."""
         hidden = {name: getattr(self, name) for name in HIDDEN if getattr(self, name) is not None}
-        points: list[tuple[tuple[int, int] | None, int | None]] = []
+        points: list[tuple[tuple[int, ...] | None, int | None]] = []
         if "size" in takes:
             points += [(size, None) for size in self.size]
         if "seq_len" in takes:
@@ -99,7 +114,21 @@ def _positive(value: object, name: str) -> int:
     return _whole(value, name)
 
 
-def sizes(given: Size | Iterable[Size] | None, *, several: bool) -> list[tuple[int, int]]:
+def _shapes(given: object) -> list[quantities.InputShape]:
+    """One shape, or a list of them."""
+    items = _listed(given)
+    if items and all(isinstance(item, SupportsIndex) for item in items):
+        items = [items]
+    return [_shape(item) for item in items]
+
+
+def _shape(given: object) -> quantities.InputShape:
+    if isinstance(given, str):
+        return quantities.shape(given)
+    return quantities.InputShape([_positive(side, "input_shape") for side in _listed(given)])
+
+
+def sizes(given: Size | Iterable[Size] | None, *, several: bool) -> list[tuple[int, ...]]:
     """A tuple is one size. Where ``several`` are allowed, a list holds them."""
     if given is None:
         return []
@@ -108,13 +137,13 @@ def sizes(given: Size | Iterable[Size] | None, *, several: bool) -> list[tuple[i
     return [_size(given)]
 
 
-def _size(given: object) -> tuple[int, int]:
+def _size(given: object) -> tuple[int, ...]:
     if isinstance(given, str):
         return quantities.size(given)
     sides = [_whole(side, "size") for side in _listed(given)]
-    if len(sides) not in (1, 2):
-        raise InputError(f"a size is one side, or (height, width), but this is {given!r}")
-    return sides[0], sides[-1]
+    if len(sides) not in (1, 2, 3):
+        raise InputError(f"a size has one, two or three sides, but this is {given!r}")
+    return tuple(sides * 2 if len(sides) == 1 else sides)
 
 
 def lengths(given: Length | Iterable[Length] | None, *, several: bool) -> list[int]:

@@ -11,13 +11,14 @@ from ..runtime.blocks import Block
 from ..runtime.patches import Patches, SharedPatches
 from ..shapes import values
 from ..shapes.shape_mode import ShapeMode, current_shape_mode
-from . import devices, imports, notices, saving
+from . import devices, imports, libraries, notices, saving
 
 
 def _install(patches: Patches) -> None:
     patches.callback(values.forget_dead)
     devices.install(patches)
     imports.install(patches)
+    libraries.install(patches)
     saving.install(patches)
 
 

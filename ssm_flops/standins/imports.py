@@ -5,11 +5,13 @@ Stand-ins never enter ``sys.modules``, so torch and transformers, which probe fo
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.machinery
+import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -21,7 +23,7 @@ from ..runtime import internals
 from ..runtime.patches import Patches
 from ..runtime.threads import restorable, setting
 from ..shapes.shape_mode import current_shape_mode
-from . import quirks
+from . import libraries, quirks
 from .guards import catches_import_error
 from .placeholders import StandInModule, stand_in
 
@@ -50,6 +52,9 @@ STOOD_IN = (
 )
 # Once loaded on top of a stand-in these are set aside between blocks, so that `import mamba_ssm` outside is as it was.
 _SET_ASIDE = ("mamba_ssm", "causal_conv1d", "flash_attn", "fla", "xformers")
+_NORMS = "mamba_ssm.ops.triton.layernorm", "mamba_ssm.ops.triton.layer_norm"  # in mamba-ssm 1, and since
+_RENAMED = dict((_NORMS, _NORMS[::-1]))
+_IMPORT_HOOKS = (__name__, "ssm_flops.sources.importing")
 _FOR_ONE_IMPORTER = {"torchvision": "mmpretrain"}  # it loads torchvision for its data pipelines alone
 _PROBERS = ("torch", "torchvision", "transformers", "accelerate", "kernels", "ssm_flops")
 
@@ -60,9 +65,20 @@ _loaded_for_one_count: set[str] = set()
 
 class _Local(threading.local):
     for_real_model = False
+    is_source: Callable[[str], bool] = staticmethod(lambda package: False)
 
 
 _local = restorable(_Local())
+
+
+def run_on_shapes(is_source: Callable[[str], bool]) -> None:
+    """From now on, the packages that this tells are loaded on shapes. It is for a source's own process."""
+    _local.is_source = is_source
+
+
+def forget_set_aside(packages: Iterable[str]) -> None:
+    for package in packages:
+        _set_aside.pop(package, None)
 
 
 def keep_fallbacks(patches: Patches) -> None:
@@ -81,24 +97,40 @@ def install(patches: Patches) -> None:
         if name in sys.modules or not (local.importing or current_shape_mode()):
             return find_and_load(name, *args)
         package = name.partition(".")[0]
+        is_source = _local.is_source(package) and package not in _SET_ASIDE
         if not _bring_back(package) or name not in sys.modules:
             quirks.before_import(patches, name)
-            # A module's own constants stay real, since it outlives the block.
-            with setting(local, "importing", local.importing + 1), internals.without_dispatch_modes():
-                module = _load_or_stand_in(name, lambda: find_and_load(name, *args))
+            # A library's own constants stay real, since it outlives the block. A source may run its model.
+            modes = contextlib.nullcontext() if is_source else internals.without_dispatch_modes()
+            with setting(local, "importing", local.importing + 1), modes:
+                module = _load_or_stand_in(name, lambda: _under_either_name(name, lambda: find_and_load(name, *args)))
             quirks.after_import(name, module)
+            libraries.adapt(patches, name)
         else:
             module = sys.modules[name]
         parent, _, child = name.rpartition(".")
         if isinstance(module, StandInModule) and parent in sys.modules:
             patches.set(sys.modules[parent], child, module)  # for `from package import _C`
-        if not local.importing and module is sys.modules.get(name):
+        if current_shape_mode() and module is sys.modules.get(name):
             interception.catch_new_code()
         return module
 
     quirks.install(patches)
     patches.callback(_put_aside)
     patches.set(bootstrap, internals.IMPORT_ENTRY, load)
+
+
+def _under_either_name(name: str, load: Callable[[], ModuleType]) -> ModuleType:
+    try:
+        return load()
+    except ModuleNotFoundError as error:
+        other = _RENAMED.get(name)
+        if other is None or error.name != name or importlib.util.find_spec(other) is None:
+            raise
+    module = sys.modules[name] = importlib.import_module(other)
+    parent, _, child = name.rpartition(".")
+    setattr(sys.modules[parent], child, module)
+    return module
 
 
 def _load_or_stand_in(name: str, load: Callable[[], ModuleType]) -> ModuleType:
@@ -133,7 +165,7 @@ def _frames() -> Iterator[FrameType]:
     """The code that led to this import, nearest first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if _module_of(frame) != __name__ and "importlib" not in _module_of(frame):
+        if _module_of(frame) not in _IMPORT_HOOKS and "importlib" not in _module_of(frame):
             yield frame
         frame = frame.f_back
 
@@ -182,7 +214,7 @@ def _bring_back(package: str) -> bool:
     modules = _set_aside.get(package)
     if modules is None or package in sys.modules:
         return False
-    spec = importlib.machinery.PathFinder.find_spec(package)
+    spec = importlib.util.find_spec(package)
     if spec is not None and spec.origin != modules[package].__file__:
         return False  # the path now leads to a fork
     sys.modules.update(modules)

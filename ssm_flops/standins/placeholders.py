@@ -11,6 +11,7 @@ from typing import Any
 
 from ..capture import interception, launches
 from ..capture.watchers import local
+from ..runtime.containers import tensors_in
 
 TRITON_VERSION = "3.5.0"
 
@@ -28,7 +29,8 @@ class Placeholder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = self.__name__
-        if local.importing and not name.startswith("triton.runtime.driver"):  # that one is asked for the device
+        is_run = tensors_in((args, kwargs)) or name.startswith("triton.runtime.driver")  # that is asked for the device
+        if local.importing and not is_run:
             return args[0] if len(args) == 1 and callable(args[0]) else Placeholder(name)
         return interception.call_stand_in(name, *args, **kwargs)
 

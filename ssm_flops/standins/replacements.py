@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..capture.tensors import watched_numpy
 from ..core.errors import NeedsValuesError
 from ..runtime import internals
-from ..runtime.containers import map_tensors
+from ..runtime.containers import map_tensors, tensors_in
 from ..shapes import values
 from ..shapes.shape_mode import current_shape_mode
 
@@ -78,6 +79,44 @@ def _with_real_indices(split: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _from_data(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """torch would read the memory of the tensors in a list."""
+
+    def stacked(data: Any) -> torch.Tensor:
+        return (
+            torch.stack([stacked(each) for each in data]) if isinstance(data, (list, tuple)) else make(data).squeeze()
+        )
+
+    def call(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(data, torch.Tensor):  # it would be moved to the CPU
+            kwargs.pop("device", None)
+        elif isinstance(data, (list, tuple)) and tensors_in(data):
+            return make(stacked(data), *args, **{name: value for name, value in kwargs.items() if name != "device"})
+        return make(data, *args, **kwargs)
+
+    return call
+
+
+def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """It takes and gives names such as ``torch.cuda.FloatTensor``."""
+    if dtype is None:
+        return f"torch.cuda.{tensor.type().rpartition('.')[2]}"
+    if not isinstance(dtype, torch.dtype):
+        name = dtype.rpartition(".")[2] if isinstance(dtype, str) else dtype.__name__
+        dtype = torch.get_default_dtype() if name == "Tensor" else getattr(torch, name).dtype
+    return tensor.to(dtype)
+
+
+def _format(tensor: torch.Tensor, spec: str) -> str:
+    """A number that is only printed need not be known."""
+    if tensor.dim():
+        return format(str(tensor), spec)
+    try:
+        return format(_reader("tolist")(tensor), spec)
+    except NeedsValuesError:
+        return "?"
+
+
 def _ctc_loss(*args: Any, **kwargs: Any) -> NoReturn:
     raise NeedsValuesError(f"ctc_loss reads the memory of its lengths and targets. {values.ADVICE}")
 
@@ -111,6 +150,13 @@ REPLACED: dict[Any, Callable[..., Any]] = {
     torch.Tensor.tensor_split: _with_real_indices(torch.Tensor.tensor_split),
     torch.tensor_split: _with_real_indices(torch.tensor_split),
     torch.nn.functional.ctc_loss: _ctc_loss,
+    torch.tensor: _from_data(torch.tensor),
+    torch.as_tensor: _from_data(torch.as_tensor),
+    torch.Tensor.type: _type,
+    torch.Tensor.__format__: _format,
+    torch.Tensor.get_device: lambda tensor: 0,
+    torch.Tensor.record_stream: lambda tensor, stream: None,
+    watched_numpy: _reader("numpy"),
     torch.Tensor.cuda: _stay,
     torch.Tensor.cpu: _stay,
     torch.Tensor.pin_memory: _stay,

@@ -1,0 +1,84 @@
+"""``load_config``, for a factory's expression, and the changes that ``--cfg-options`` makes."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.files import read_json
+from ..core.errors import InputError
+
+_BASES = ("BASE", "_BASE_")  # as in the configs of Swin and detectron2
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # YAML 1.1 reads 1e-5 as text
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class Config(dict[str, Any]):
+    """Read by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the config has no {name!r}; it has {', '.join(map(str, self))}")
+        return self[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self[name] = value
+
+
+def load_config(path: str | Path, **changes: object) -> Config:
+    """A YAML or JSON file, over the files that it names as its bases. ``changes`` replace its top-level keys."""
+    config: Config = _converted({**_read(Path(path).expanduser(), ()), **changes})
+    return config
+
+
+def _read(file: Path, behind: tuple[Path, ...]) -> dict[str, Any]:
+    import yaml
+
+    if file.resolve() in behind:
+        raise InputError(f"{file} is its own base")
+    try:
+        own = read_json(file) if file.suffix == ".json" else yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read the config {file}: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(own, dict):
+        raise InputError(f"the config {file} holds no keys")
+    merged: dict[str, Any] = {}
+    for key in _BASES:
+        bases = own.pop(key, None) or []
+        for base in filter(None, [bases] if isinstance(bases, str) else bases):
+            merged = _merged(merged, _read(file.parent / base, (*behind, file.resolve())))
+    return dict(_merged(merged, own))
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(own, dict):
+        return own
+    return {**base, **{key: _merged(base.get(key), value) for key, value in own.items()}}
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Config({key: _converted(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return [_converted(item) for item in value]
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+
+
+def changes(options: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """From ``key=value`` pairs. A value is a Python literal, or else text."""
+    if isinstance(options, Mapping):
+        return dict(options)
+    found = {}
+    for pair in options:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError(f"--cfg-options takes key=value, but has {pair!r}")
+        try:
+            value = ast.literal_eval(text)
+        except (SyntaxError, ValueError):
+            value = _WORDS.get(text.lower(), text)
+        found[key.strip()] = list(value) if isinstance(value, tuple) else value
+    return found
