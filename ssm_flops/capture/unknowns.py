@@ -23,7 +23,7 @@ class Caller(NamedTuple):
     name: str
     op: str  # as register_kernel takes it
     arguments: tuple[str, ...]
-    tensor: str  # the name of its first tensor
+    tensor: str  # the name of its largest tensor
 
 
 def _frames() -> Iterator[FrameType]:
@@ -43,17 +43,18 @@ def caller() -> Caller:
         names = CallableSignature.of(forward, skip_first=functions.takes_context(function)).names or ("x",)
         code = getattr(inspect.unwrap(forward), "__code__", None)
         frame = next((frame for frame in _frames() if frame.f_code is code), None)
-        return Caller(function.__name__, function.__name__, names, _first_tensor(names, frame))
+        return Caller(function.__name__, function.__name__, names, _largest_tensor(names, frame))
     frame = next(_frames())
     code = frame.f_code
     names = code.co_varnames[: code.co_argcount] or ("x",)
     owner = f"{type(frame.f_locals['self']).__name__}." if names[0] == "self" else ""
-    return Caller(f"{owner}{code.co_name}", f"{owner}{code.co_name}()", names, _first_tensor(names, frame))
+    return Caller(f"{owner}{code.co_name}", f"{owner}{code.co_name}()", names, _largest_tensor(names, frame))
 
 
-def _first_tensor(names: tuple[str, ...], frame: FrameType | None) -> str:
+def _largest_tensor(names: tuple[str, ...], frame: FrameType | None) -> str:
     found = frame.f_locals if frame else {}
-    return next((name for name in names if isinstance(found.get(name), torch.Tensor)), names[0])
+    tensors = [name for name in names if isinstance(found.get(name), torch.Tensor)]
+    return max(tensors, key=lambda name: found[name].numel(), default=names[0])
 
 
 def advice(*, with_outputs: bool) -> str:

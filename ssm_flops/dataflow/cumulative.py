@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .events import Event, Read, ancestors, uses
 from .findings import Findings
-from .recurrences import Recurrence
+from .recurrences import Recurrence, is_fed_by_outer_product, read_outs
 from .roles import ELEMENTWISE, MOVEMENT, NONLINEAR, SCALING, Role
 
 _NEAR = 16  # events
@@ -16,13 +16,14 @@ _THROUGH = ELEMENTWISE | {Role.CUMULATIVE}
 def find_cumulative(events: Sequence[Event], findings: Findings) -> None:
     for event in events:
         if event.role is Role.CUMULATIVE and event.name != "cumprod" and event.is_float and event.numel > 1:
-            recurrence = None if event.is_explained else _closed_form(event)
+            recurrence = None if event.is_explained else _closed_form(event) or _without_decay(event)
             if recurrence is not None:
                 findings.recurrences.append(recurrence.complete())
 
 
 def _closed_form(total: Event) -> Recurrence | None:
-    in_logs = "log" in total.name
+    is_stabilised = total.reads[0].source.name == "exp" and any(user.name == "log" for user in total.users)
+    in_logs = "log" in total.name or is_stabilised
     weighing = {Role.ADD} if in_logs else SCALING
     for weighted, factor, data in _weightings(total, weighing):
         before = ancestors(factor.source, _THROUGH, _NEAR)
@@ -39,9 +40,17 @@ def _closed_form(total: Event) -> Recurrence | None:
     return None
 
 
+def _without_decay(total: Event) -> Recurrence | None:
+    """Causal linear attention: a running sum of outer products, which is read out."""
+    if total.axis is None or not is_fed_by_outer_product(total.reads, []) or not any(read_outs([total])):
+        return None
+    length = total.shape[total.axis]
+    return Recurrence(total, length, total.numel // length, [total], total.reads, [total])
+
+
 def _weightings(total: Event, roles: set[Role] | frozenset[Role]) -> Iterator[tuple[Event, Read, Read]]:
     """Each way to read what is summed as a factor and data, the factor with a running sum behind it first."""
-    for event in ancestors(total.reads[0].source, ELEMENTWISE, 5):
+    for event in ancestors(total.reads[0].source, ELEMENTWISE, 6):
         if event.role in roles and len(event.reads) == 2:
             factor, data = event.reads
             if _has_running_sum(data) or event.role is Role.DIV:
@@ -69,6 +78,8 @@ def _undoes(factor: Read, before: Sequence[Event], total: Event, in_logs: bool) 
     if total in after:
         return False
     common = [event for event in after if event in before]
+    if _is_decay(factor.source) and factor.source in before:
+        return True
     if any(map(_accumulates, common)):
         return in_logs or any(map(_is_decay, after))
     # Powers of a constant decay, each side made on its own. A weighted running mean has a second sum here.

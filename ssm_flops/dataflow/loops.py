@@ -48,6 +48,8 @@ def find_unpriced_loops(events: Sequence[Event], findings: Findings) -> None:
         is_loop = len(steps) >= _FEWEST_UNPRICED_STEPS and _is_along_a_sequence(feeds(steps))
         if is_loop and not _feedback(steps) & Feedback.PRODUCT:
             findings.unpriced.append(steps[-1][-1].event)
+            for link in chain:
+                link.event.is_explained = True
 
 
 def _is_along_a_sequence(found: Sequence[Feed]) -> bool:
@@ -80,6 +82,8 @@ def _explain(steps: Steps, found: list[Recurrence], findings: Findings) -> bool:
             findings.products.append(HiddenProduct(anchor, length * anchor.numel, anchor.numel, 2, events + outer))
     else:
         first = [links[0].came_by.source] if length > len(steps) and links[0].came_by else []
+        behind = ancestors(steps[0][-1].event, JOINING | SCALING, 8)  # a step may read the state before its update
+        first = first or [each for each in behind if each.role is Role.SOURCE and each.numel == anchor.numel][:1]
         found.append(Recurrence(anchor, length, anchor.numel, first + events, inputs, events + _linear_sides(links)))
     for event in events:
         event.is_explained = True

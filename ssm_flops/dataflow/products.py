@@ -51,13 +51,23 @@ def find_chunked_scans(events: Sequence[Event], findings: Findings) -> None:
         for decay in decays:
             for user, _ in uses(decay, MOVEMENT | SCALING, _NEAR):
                 weighted = ancestors(user, MOVEMENT | SCALING, 8)  # such as the scores, which the decays multiply
+                if decay.numel > running.numel and user.role is Role.MUL and _is_summed_without_a_product(user):
+                    findings.unpriced.append(running)  # a decay for each pair of positions
                 for event in weighted:
                     if _is_between_activations(event) and not event.is_explained:
                         findings.kinds[event] = "scan"
 
 
+def _is_summed_without_a_product(event: Event) -> bool:
+    return any(user.role is Role.SUM and not user.macs and not user.is_explained for user in event.users)
+
+
 def _exponentials(running: Event) -> list[Event]:
-    return [user for user, _ in uses(running, MOVEMENT | SCALING | {Role.ADD}, _NEAR) if user.name in ("exp", "exp2")]
+    return [
+        user
+        for user, _ in uses(running, MOVEMENT | SCALING | {Role.ADD, Role.POINTWISE}, _NEAR)
+        if user.name in ("exp", "exp2")
+    ]
 
 
 def find_attention(events: Sequence[Event], findings: Findings) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .events import Event, Read, ancestors, elements, is_outer, is_outer_product, uses
 from .roles import ELEMENTWISE, MOVEMENT, NONLINEAR, SCALING, Role
 
-_NEAR = 8  # events
+_NEAR = 16  # events
+_INTO_LOG_SPACE = ("log", "abs", "clamp", "clamp_min")
 
 
 @dataclass
@@ -21,6 +22,14 @@ class Recurrence:
     events: list[Event] = field(default_factory=list)  # all whose work it replaces
     has_outer_input: bool = False
     elements_read_out: int = 0
+
+    @property
+    def is_complex(self) -> bool:
+        """A real scan in log space uses complex numbers only to carry its signs."""
+        if not self.anchor.is_complex or "log" not in self.anchor.name:
+            return self.anchor.is_complex
+        logs = [event for read in self.inputs for event in makers(read) if event.name == "log"]
+        return any(ancestors(event.reads[0].source, {Role.COPY}, 3)[-1].is_complex for event in logs)
 
     def complete(self) -> Recurrence:
         """Takes in the outer product that makes b and the products that read h, where there are any."""
@@ -44,7 +53,7 @@ def makers(read: Read) -> Iterator[Event]:
             return
         event = pending.pop(0)
         yield event
-        if event.role in MOVEMENT or event.name == "log":
+        if event.role in MOVEMENT or event.name in _INTO_LOG_SPACE:
             pending += [each.source for each in event.reads]
         elif event.role in SCALING:
             pending += [each.source for each in event.reads if each.numel == event.numel]
@@ -74,7 +83,7 @@ def readers(states: Iterable[Event]) -> Iterator[tuple[Event, Read]]:
     own = set(states)
     # A read of a whole tensor names only the last of the events that wrote its slices.
     own |= {state.memory.latest for state in own if state.memory and state.memory.regions}
-    in_logs = any(state.role is Role.LOG_ADD for state in own)
+    in_logs = any("log" in state.name for state in own)
     pending, seen = [(state, False) for state in own], set(own)
     while pending:
         event, is_scaled = pending.pop()
@@ -87,6 +96,12 @@ def readers(states: Iterable[Event]) -> Iterator[tuple[Event, Read]]:
                 pending.append((user, is_scaled))
             elif user.role in SCALING and not is_scaled:
                 pending.append((user, True))
+            elif user.role is Role.ADD and not is_scaled and _adds_the_input(user, event):
+                pending.append((user, True))  # RWKV reads its state together with the step's own term
+
+
+def _adds_the_input(join: Event, state: Event) -> bool:
+    return is_fed_by_outer_product([read for read in join.reads if read.source is not state], [])
 
 
 def read_outs(states: Iterable[Event]) -> Iterator[tuple[int, list[Event]]]:
@@ -115,15 +130,28 @@ def single_steps(events: Iterable[Event]) -> list[Recurrence]:
     for join in events:
         if join.is_explained or not join.is_join or not any(read.source.role is Role.MUL for read in join.reads):
             continue
-        decayed = [read for read in join.reads if _is_decayed_state(read, join.numel)]
+        decayed = [read for read in join.reads if _is_state(read, join.numel)]
         inputs = [read for read in join.reads if not any(read is each for each in decayed)]
-        if decayed and is_fed_by_outer_product(inputs, [join]) and any(read_outs([join])):
-            found.append(Recurrence(join, 1, join.numel, [join], inputs, [decayed[0].source, join]))
+        if decayed and _is_update(decayed[0], inputs, join) and any(read_outs([join])):
+            own = [decayed[0].source, join] if decayed[0].source.role is Role.MUL else [join]
+            found.append(Recurrence(join, 1, join.numel, [join], inputs, own))
     return [recurrence.complete() for recurrence in found]
 
 
-def _is_decayed_state(read: Read, size: int) -> bool:
+def _is_update(state: Read, inputs: Sequence[Read], join: Event) -> bool:
+    """A mask token that is blended in, ``x * (1 - mask) + mask * token``, is an outer product with a weight."""
+    if not is_fed_by_outer_product(inputs, [join]):
+        return False
+    factors = [each for read in inputs for event in makers(read) if is_outer_product(event) for each in event.reads]
+    has_constant_decay = any(read.source.is_weight for read in state.source.reads)
+    return has_constant_decay or not any(read.source.is_weight for read in factors)
+
+
+def _is_state(read: Read, size: int) -> bool:
+    """One that is given, or is decayed."""
     scaled = read.source
+    if scaled.index < 0:
+        return read.numel == size and not scaled.is_weight
     if scaled.role is not Role.MUL or scaled.numel != size or any(map(is_outer_product, makers(read))):
         return False
     if any(each.source.is_explained for each in scaled.reads):  # it tidies up after a scan

@@ -15,6 +15,7 @@ from .findings import Findings
 from .loops import find_loops, find_unpriced_loops
 from .recurrences import single_steps
 from .sweeps import find_sweeps
+from .unpriced_sweeps import find_unpriced_sweeps
 
 
 class Work(NamedTuple):
@@ -36,11 +37,11 @@ def search(events: Sequence[Event], options: Options) -> Search:
     findings = Findings()
     products.find_multiply_and_sum(events, findings)
     find_sweeps(events, findings)  # before loops: the top of a sweep may be written out step by step
+    find_unpriced_sweeps(events, findings)
     find_cumulative(events, findings)
     find_loops(events, findings)
     find_unpriced_loops(events, findings)
-    if not findings.unpriced:  # or the steps of such a loop would be priced one by one
-        findings.recurrences += single_steps(events)
+    findings.recurrences += single_steps(events)
     products.find_chunked_scans(events, findings)
     products.find_attention(events, findings)
     work = []
@@ -51,7 +52,7 @@ def search(events: Sequence[Event], options: Options) -> Search:
             has_outer_input=found.has_outer_input,
             elements_read_out=found.elements_read_out,
         )
-        part = parts.as_complex_state(part) if found.anchor.is_complex else part
+        part = parts.as_complex_state(part) if found.is_complex else part
         work.append(Work(found.anchor, part, found.events, (found.length, found.size)))
     replaced = {event for each in work for event in each.events}
     for anchor, macs, dots, gradients, own in findings.products:

@@ -33,7 +33,7 @@ def find_sweeps(events: Sequence[Event], findings: Findings) -> None:
         if event.is_explained or not event.is_join:
             continue
         for first in _combinations(event):
-            shared = _memories(first.kept).keys() & _memories(first.carried).keys()
+            shared = origins(first.kept).keys() & origins(first.carried).keys()
             recurrence = _sweep(events, first, shared) if shared else None
             if recurrence is not None:
                 findings.recurrences.append(recurrence.complete())
@@ -51,14 +51,14 @@ def _combinations(event: Event) -> Iterator[_Combination]:
         scaling = Role.ADD if event.role is Role.LOG_ADD else Role.MUL
         for kept, term in (reads, reads[::-1]):
             # The product may be padded, or masked, before it is added.
-            for scaled in ancestors(term.source, MOVEMENT, 4):
+            for scaled in ancestors(term.source, MOVEMENT | {Role.MUL}, 5):
                 if scaled.role is scaling and term.is_whole and scaled is not kept.source:
                     for carried in scaled.reads:
                         decay = next((read for read in scaled.reads if read is not carried), scaled.scalar)
                         yield _Combination(event, kept, carried, decay)
 
 
-def _memories(read: Read) -> dict[Memory, Read]:
+def origins(read: Read) -> dict[Memory, Read]:
     """The storages that an operand was moved out of, each with the view that was read."""
     found = {read.memory: read}
     for event in ancestors(read.source, MOVEMENT, _NEAR):
@@ -70,13 +70,13 @@ def _memories(read: Read) -> dict[Memory, Read]:
 
 
 def _sweep(events: Sequence[Event], first: _Combination, shared: set[Memory]) -> Recurrence | None:
-    kept = _memories(first.kept)
+    kept = origins(first.kept)
     memory = next(each for each in kept if each in shared)
-    views = kept[memory], _memories(first.carried)[memory]
+    views = kept[memory], origins(first.carried)[memory]
     shift = _shifting_event(first)
     if _time_axis(*views) is None and shift is None:
         return None
-    members, rounds = _grow(events, first, {*kept, *_memories(first.carried)})
+    members, rounds = _grow(events, first, {*kept, *origins(first.carried)})
     if len(rounds) < 2:
         return None
     terms = [read.source for read in first.event.reads if read is not first.kept and read.source.role is Role.MUL]
@@ -93,6 +93,8 @@ def _sweep(events: Sequence[Event], first: _Combination, shared: set[Memory]) ->
     elif _time_axis(*views) is not None:
         length, size = _extent(views, [read for event in own for read in event.reads if read.memory is memory])
     else:
+        return None
+    if length * size > memory.base.numel and memory.base.role is not Role.OTHER:  # the views were misread
         return None
     return Recurrence(first.event, _unpadded(length, size, views[0]), size, members, [views[0]], own + members)
 
@@ -111,7 +113,7 @@ def _unused_decays(last: _Combination) -> list[Event]:
         return []
     memory = last.decay.memory
     products = [user for user in last.decay.source.users if user.role is Role.MUL and len(user.reads) == 2]
-    return [product for product in products if all(memory in _memories(read) for read in product.reads)]
+    return [product for product in products if all(memory in origins(read) for read in product.reads)]
 
 
 def _shifting_event(combination: _Combination) -> Event | None:
@@ -176,7 +178,7 @@ def _grow(
         is_member = event.role in MOVEMENT and any(read.memory in memories for read in event.reads)
         if event.is_join:
             within = (each for each in _combinations(event) if {each.kept.memory, each.carried.memory} <= memories)
-            combination = next((each for each in within if not _is_same_view(each.kept, each.carried)), None)
+            combination = next((each for each in within if not is_same_view(each.kept, each.carried)), None)
             if combination is not None:
                 if len(rounds) == 1 and not _is_second_round(combination, first):
                     break
@@ -193,7 +195,7 @@ def _is_second_round(second: _Combination, first: _Combination) -> bool:
     return takes_its_result and _is_made_from(second.decay, first.decay)
 
 
-def _is_same_view(first: Read, second: Read) -> bool:
+def is_same_view(first: Read, second: Read) -> bool:
     return (first.memory, first.offset, first.axes) == (second.memory, second.offset, second.axes)
 
 

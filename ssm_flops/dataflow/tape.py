@@ -117,7 +117,7 @@ class Tape:
         elif event.numel * tensor.element_size() >= nbytes:
             memory.base, memory.regions = event, {}
         else:
-            axes = axes_of(tensor.shape, tensor.stride())
+            axes = axes_of(tensor.size(), tensor.stride())
             memory.written_axes = axes if not memory.regions or memory.written_axes == axes else None
             memory.regions[int(tensor.storage_offset()), axes] = event
         memory.latest, event.memory = event, memory
@@ -127,7 +127,7 @@ class Tape:
         memory = self._memories.get(key)
         if memory is None or memory.nbytes != nbytes:  # the latter if a new storage has the id of a dead one
             memory = self._memories[key] = Memory(_root(tensor, nbytes), nbytes)
-        shape, stride, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        shape, stride, offset = tensor.size(), tensor.stride(), int(tensor.storage_offset())
         numel = math.prod([size for size, _ in axes_of(shape, stride)]) if 0 in stride else shape.numel()
         is_slice = numel * tensor.element_size() < nbytes
         source, is_whole = memory.latest, not is_slice and not memory.regions
@@ -144,7 +144,7 @@ class Tape:
 
 def _describe(event: Event, tensor: torch.Tensor) -> None:
     dtype = tensor.dtype
-    event.shape = tensor.shape
+    event.shape = tensor.size()
     event.numel, event.is_complex = event.shape.numel(), dtype.is_complex
     event.is_float = dtype.is_floating_point or event.is_complex
 

@@ -63,7 +63,11 @@ def _batch_and_heads(call: Call) -> tuple[int, ...]:
 
 
 def _output(call: Call) -> TensorSpec:
-    query = call.tensor("query")
+    query, mask = call.tensor("query"), call.get("attn_mask")
+    if call.op == "aten::scaled_dot_product_attention" and isinstance(mask, TensorSpec):
+        scores = (*_batch_and_heads(call), query.shape[-2], call.tensor("key").shape[-2])
+        if any(size not in (1, wanted) for size, wanted in zip(mask.shape[::-1], scores[::-1], strict=False)):
+            raise call.conflict("attn_mask", "query", f"the scores have the shape {scores}")
     return query.like(*_batch_and_heads(call), query.shape[-2], call.tensor("value").shape[-1])
 
 

@@ -86,6 +86,23 @@ def convolution_backward(call: Call, options: Options) -> Iterator[Part]:
         yield Part.product("conv", "conv", 0, extra=output.numel - output.shape[1])
 
 
+def _as_depthwise(call: Call) -> Call:
+    x, padding = call.tensor("x"), (call.get("padding_h", 0), call.get("padding_w", 0))
+    args = {"input": x, "weight": call.get("w"), "bias": call.get("b"), "padding": padding, "groups": x.shape[1]}
+    return Call(call.op, args)
+
+
+@entry(
+    "depthwise_conv2d",
+    [("DepthwiseFunction", "x w b padding_h padding_w is_bias")],
+    signature="x w padding_h padding_w",
+    outputs=lambda call: conv_output(_as_depthwise(call)),
+)
+def depthwise_conv2d(call: Call, options: Options) -> Iterator[Part]:
+    """The Function of the dwconv2d extension."""
+    yield from convolution(_as_depthwise(call), options)
+
+
 def _causal_dims(call: Call) -> Dims:
     return Dims(call, x="B D L", weight="D W", bias="D?")
 

@@ -83,6 +83,8 @@ def _linear_output(call: Call) -> TensorSpec:
     x, weight = call.tensor("input"), call.tensor("weight")
     if not x.shape or x.shape[-1:] != weight.shape[-1:]:
         raise call.conflict("weight", "input", "their last axes must be equal")
+    if call.has("bias") and call.tensor("bias").shape[-1:] not in ((), (1,), weight.shape[:1]):
+        raise call.conflict("bias", "weight", "it needs one entry for each output")
     return x.like(*x.shape[:-1], *weight.shape[:-1])
 
 

@@ -107,7 +107,9 @@ class ShapeMode(internals.DispatchMode):
                 raise UnsupportedError(f"{op.schema.name} has no rule for its output shapes. {HOW_TO_ADD}") from error
             raise
         if func is aten.embedding.default:
-            _check_rows(args[0], args[1])
+            _check_rows(len(args[0]), args[1])
+        elif func is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype is torch.int64:
+            _check_rows(len(args[0]), args[1][0])
         self._recipes.note(func, op, tensors, args, kwargs, result)
         return result
 
@@ -182,15 +184,15 @@ class ShapeMode(internals.DispatchMode):
         return map_tensors(result, _with_values)
 
 
-def _check_rows(table: torch.Tensor, indices: torch.Tensor) -> None:
+def _check_rows(rows: int, indices: torch.Tensor) -> None:
     """A real run would fail here. The count goes on, since it is that of a model with a longer table."""
     recipe = values.recipe_of(indices)
     if recipe is None or recipe.assumption or not recipe.is_readable or not 0 < indices.numel() <= _MOST_CHECKED:
         return
     with contextlib.suppress(NeedsValuesError):
-        if int(values.evaluated(recipe, values.Layout.of(indices)).max()) >= len(table):
+        if int(values.evaluated(recipe, values.Layout.of(indices)).max()) >= rows:
             values.listener.assume(
-                f"An embedding of {len(table):,} rows is asked for a later one, so the model cannot run this input."
+                f"A table of {rows:,} rows is asked for a later one, so the model cannot run this input."
             )
 
 

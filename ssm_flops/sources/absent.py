@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import sys
 from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
@@ -94,7 +94,7 @@ class Absent(ModuleType):
         if tensors and (local.function or internals.function_of(internals.current_node())):
             launches.compiled_call(self.__name__, tensors)  # an extension that the repository would build
             return None
-        if len(args) == 1 and isinstance(args[0], (type, FunctionType)):
+        if len(args) == 1 and isinstance(args[0], (type, FunctionType, MethodType)):
             self._derive()
             return args[0]  # a decorator
         return self._derive()

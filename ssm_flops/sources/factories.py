@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import difflib
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -75,12 +77,20 @@ def open_factory(where: str, expression: str, settings: Settings) -> Built:
         code = compile(expression, "<factory>", "eval")
     except SyntaxError as error:
         raise InputError(f"a factory is a Python expression, as build(768, norm='rms'), but: {error.msg}") from error
-    importer = Importer(file)
+    importer, first = Importer(file), next(iter(code.co_names), "")
     with users_code():
         import_all(importer, settings.imports)
-        module = importer.load(None if file else where)
-        lazy = {name: getattr(module, name) for name in code.co_names if hasattr(module, name)}
-        made = eval(code, {**_HELPERS, **vars(module), **lazy})
+        if file:
+            namespace = importer.load_as_far_as(first)
+        else:
+            module = importer.load(where)  # which may be lazy, as transformers is
+            namespace = {name: getattr(module, name) for name in code.co_names if hasattr(module, name)}
+            namespace = {**vars(module), **namespace}
+        if first not in {**vars(builtins), **_HELPERS, **namespace}:
+            close = difflib.get_close_matches(first, list(namespace), n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"{where} has no attribute {first!r}{hint}")
+        made = eval(code, {**_HELPERS, **namespace})
         if callable(made) and not isinstance(made, nn.Module):
             made = made()
         model, given = made if isinstance(made, tuple) and len(made) == 2 else (made, None)

@@ -71,7 +71,7 @@ class Transformer(LiveModel):
         length = request.seq_len or min(2048, longest or 2048)
         tokens = torch.ones(request.batch, length, dtype=torch.long)
         inputs: dict[str, Any] = {"input_ids": tokens}
-        if "use_cache" in self._parameters:
+        if "use_cache" in self._parameters or (hasattr(text, "use_cache") and "kwargs" in self._parameters):
             inputs["use_cache"] = False
         assumptions = []
         if longest and length > longest:

@@ -5,6 +5,7 @@ It changes the process for good, so it is only for a source's own.
 
 from __future__ import annotations
 
+import ast
 import builtins
 import functools
 import importlib
@@ -12,6 +13,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -20,6 +22,7 @@ from typing import Any
 from ..capture import interception
 from ..capture.watchers import local
 from ..core.errors import InputError, SsmFlopsError
+from ..kernels import OPS
 from ..runtime.threads import setting
 from ..shapes import values
 from ..standins import imports
@@ -69,6 +72,20 @@ class Importer:
             *self.remarks,
             f"These could not be imported, and the model does not use them: {', '.join(self._gaps)}.",
         ]
+
+    def load_as_far_as(self, name: str) -> Mapping[str, Any]:
+        """The file's namespace. Once ``name`` is defined, what follows may fail, as a demo without its weights does."""
+        try:
+            return vars(self.load())
+        except Exception as error:
+            own = [place for place in traceback.walk_tb(error.__traceback__) if place[0].f_code.co_name == "<module>"]
+            own = [(frame, line) for frame, line in own if frame.f_code.co_filename == str(self.project.file)]
+            if not own or name not in own[0][0].f_globals or _defines_more(own[0][0].f_code.co_filename, own[0][1]):
+                raise
+            frame, line = own[0]
+            self.remarks.append(f"The file is run up to line {line}, where it raises {type(error).__name__}.")
+            interception.catch_new_code(also=[frame.f_globals])
+            return frame.f_globals
 
     def load(self, module: str | None = None) -> ModuleType:
         """That module, or else the project's file."""
@@ -146,7 +163,9 @@ class Importer:
         except Exception as error:
             is_own = level or self.project.has(package) or package in self._forks
             is_missing = isinstance(error, ModuleNotFoundError) and f"{error.name}".endswith(tuple(name.split(".")))
-            if (is_own and not is_missing) or _is_caught(frame):
+            # Where the table knows the Function around an extension of the repository's, the fallback is not needed.
+            is_extension = is_missing and name in self.project.extensions and _defines_a_kernel(frame)
+            if (is_own and not is_missing) or (_is_caught(frame) and not is_extension):
                 raise
             return self._without(name, bool(fromlist or level), frame, error)
         self.after_import()
@@ -195,6 +214,15 @@ class Importer:
                 package, module._gap if is_installed_at_all else self._gap(package, frame, "")
             )
         return functools.reduce(getattr, rest, self._absent[package]) if wants_last else self._absent[package]
+
+
+def _defines_a_kernel(frame: FrameType) -> bool:
+    return any(name in OPS for name in frame.f_code.co_names)
+
+
+def _defines_more(file: str, line: int) -> bool:
+    statements = ast.parse(Path(file).read_bytes()).body
+    return any(isinstance(each, ast.ClassDef) and (each.end_lineno or 0) >= line for each in statements)
 
 
 def _module_of(file: str) -> ModuleType | None:

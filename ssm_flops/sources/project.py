@@ -6,6 +6,7 @@ import ast
 import functools
 import importlib.machinery
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 KERNEL_PACKAGES = ("mamba_ssm", "causal_conv1d")
 
 _MARKS = ("readme*", "README*", "LICENSE*", "setup.py", "pyproject.toml", "requirements*.txt")
+_EXTENSION = re.compile(r"(?:CUDA|Cpp)Extension\(\s*(?:name\s*=\s*)?['\"]([\w.]+)")
 _NOT_SOURCE = {"site-packages", "node_modules", "__pycache__", "build", "dist"}
 _DEEPEST, _MOST_FOLDERS = 4, 5000
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
@@ -61,12 +63,24 @@ class Project:
         return max(found, key=lambda folder: len(Path(os.path.commonpath([folder, near])).parts), default=None)
 
     @functools.cached_property
+    def extensions(self) -> set[str]:
+        """The compiled modules that the repository's own setup scripts build."""
+        scripts = (folder / "setup.py" for folder in self._folders)
+        texts = (script.read_text(errors="replace") for script in scripts if script.is_file())
+        return {name for text in texts for name in _EXTENSION.findall(text)}
+
+    @functools.cached_property
+    def _folders(self) -> list[Path]:
+        return list(_folders(self.root)) if self.file is not None or _is_marked(self.root) else []
+
+    @functools.cached_property
     def _packages(self) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        if self.file is not None or _is_marked(self.root):
-            for folder in _folders(self.root):
-                if _is_package(folder) and not _is_package(folder.parent):
-                    found.setdefault(folder.name, []).append(folder)
+        for folder in self._folders:
+            if (_is_package(folder) and not _is_package(folder.parent)) or (
+                (folder.parent / "setup.py").is_file() and any(folder.glob("*.py"))
+            ):
+                found.setdefault(folder.name, []).append(folder)
         return found
 
 

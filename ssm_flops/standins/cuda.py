@@ -35,8 +35,11 @@ class _Queue:
 
 
 def _properties() -> SimpleNamespace:
+    chip = {"major": 8, "minor": 0, "multi_processor_count": 108, "warp_size": 32, "clock_rate": 1_410_000}
+    memory = {"total_memory": _MEMORY, "memory_clock_rate": 1_593_000, "memory_bus_width": 5120}
+    caches = {"L2_cache_size": 40 * 2**20, "shared_memory_per_block_optin": 163 * 2**10}
     return SimpleNamespace(
-        name=_NAME, major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108, warp_size=32, is_integrated=0
+        name=_NAME, is_integrated=0, max_threads_per_multi_processor=2048, **chip, **memory, **caches
     )
 
 

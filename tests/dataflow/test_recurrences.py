@@ -337,3 +337,77 @@ def test_a_chunked_form_is_its_products_and_a_scan():
 
     report = analyze(Apply(chunked), torch.randn(B, L, D), strict=True)
     assert report.total == report.by_kind["scan"] == 2 * B * L * D * (4 + D)
+
+
+def causal_linear_attention(x):
+    return ((x[..., None] * x[:, :, None, :N]).cumsum(1) * x[..., None]).sum(-2)
+
+
+def rwkv_6(x):
+    state, outputs = x.new_zeros(B, D, N), []
+    for v in x.unbind(1):
+        term = v[..., None] @ v[:, None, :N]
+        outputs.append(v[:, None] @ (0.5 * term + state))
+        state = term + v[..., None].sigmoid() * state
+    return torch.cat(outputs, 1)
+
+
+def with_signs_in_complex_logarithms(x):
+    b, logs = x[..., None] * x[:, :, None, :N], (-x[..., None].abs() * torch.ones(N)).cumsum(1)
+    h = (torch.complex(b.abs().clamp(1e-12).log(), (b < 0).float() * torch.pi) - logs).logcumsumexp(1) + logs
+    return torch.einsum("bldn,bln->bld", h.real.exp() * h.imag.cos(), x[..., :N])
+
+
+@pytest.mark.parametrize("function", [causal_linear_attention, rwkv_6, with_signs_in_complex_logarithms])
+def test_other_scans_with_an_expanded_state(function):
+    assert by_route("analyze", Apply(function), torch.randn(B, L, D)) == (9 * B * L * D * N, {})
+
+
+def by_index_tensors(a, b):
+    a, b = a.clone(), b.clone()
+    for s in (1, 2, 4, 8):
+        i = torch.arange(s, L)
+        b[:, i], a[:, i] = a[:, i] * b[:, i - s] + b[:, i], a[:, i] * a[:, i - s]
+    return b
+
+
+def with_masked_rolls(a, b):
+    for s in (1, 2, 4, 8):
+        mask = (torch.arange(L) >= s)[:, None]
+        a, b = torch.where(mask, a * a.roll(s, 1), a), b + a * b.roll(s, 1) * mask
+    return b
+
+
+def by_halves(a, b):
+    if a.shape[1] == 1:
+        return a, b
+    (a1, b1), (a2, b2) = (by_halves(*half) for half in zip(a.chunk(2, 1), b.chunk(2, 1), strict=True))
+    return torch.cat([a1, a2 * a1[:, -1:]], 1), torch.cat([b1, a2 * b1[:, -1:] + b2], 1)
+
+
+def stabilised_by_hand(a, b):
+    logs = a.log().cumsum(1)
+    z = b.log() - logs
+    top = z.amax(1, keepdim=True)
+    return (logs + top + (z - top).exp().cumsum(1).log()).exp()
+
+
+def over_all_pairs(a, b):
+    logs = a.log().cumsum(1)
+    return ((logs[:, :, None] - logs[:, None]).clamp(max=0).exp() * b[:, None]).sum(2)
+
+
+@pytest.mark.parametrize(
+    "function", [by_index_tensors, with_masked_rolls, by_halves, stabilised_by_hand, over_all_pairs]
+)
+def test_rarer_spellings_are_priced_or_listed(function):
+    total, listed = by_route("analyze", Apply(function), torch.rand(B, L, D), torch.rand(B, L, D))
+    assert listed or total == 6 * B * L * D
+
+
+def test_a_mask_token_is_no_step_of_decoding():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x * (1 - mask) + mask * self.weight[0])
+
+    assert by_route("analyze", Masked(D, 1), torch.randn(B, L, D), torch.rand(B, L, 1)) == (B * L * D, {})

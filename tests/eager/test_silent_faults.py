@@ -62,12 +62,14 @@ def test_a_model_that_keeps_its_past_is_counted_as_it_is():
         lambda x: x[:, :1].clone().mul_(x),
         lambda x: torch.zeros(1, 196, 8).copy_(x),
         lambda x: x.clone().index_add_(1, torch.arange(3), x),
+        lambda x: nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], torch.ones(196, 196)),
+        lambda x: nn.functional.linear(x, torch.ones(4, 8), torch.ones(5)),
         lambda x: x[0].clone().addmm_(x[0], x[0]),
     ],
 )
 def test_an_input_that_the_model_cannot_run(function):
     for run in (function, functools.partial(analyze, Apply(function))):
-        with pytest.raises((RuntimeError, IndexError)):
+        with pytest.raises((RuntimeError, IndexError, ssm_flops.SsmFlopsError)):
             run(torch.ones(1, 576, 8))
 
 

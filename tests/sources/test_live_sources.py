@@ -44,7 +44,8 @@ def test_factories(counted, file):
     [
         ("{}:broken", "ZeroDivisionError: division by zero (nets.py:13)"),
         ("{}:absent", "no attribute 'absent'"),
-        ("{}:convolution(x)", "literals"),
+        ("{}:convolution(x)", "name 'x' is not defined"),
+        ("{}:convolution(", "Python expression"),
         ("absent.py:build", "no such file"),
         ("absent_package:build", "absent_package, which is not installed"),
         ("builtins:dict", "must return"),

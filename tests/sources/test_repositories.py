@@ -1,0 +1,248 @@
+"""Patterns of published research code."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import ssm_flops
+from ssm_flops.core.errors import InputError, MissingExtraError
+from tests.support import write
+
+STEM = "import torch\ndef stem(): return torch.nn.Conv2d(3, 8, 1)\n"
+PIXEL, IMAGE = 3 * 8, 224 * 224 * 3 * 8
+ONCE = "import builtins\nassert not hasattr(builtins, 'loaded')\nbuiltins.loaded = True\n"
+CONFIGURED = """
+    import dataclasses, torch
+    @dataclasses.dataclass
+    class Args:
+        width: int = 4
+    def build(args): return torch.nn.Conv2d(3, args.width, 1)
+    def from_tree(config): return torch.nn.Conv2d(3, int(config.model.width * config["model"]["expand"]), 1)
+"""
+UNUSED = """
+    import absent_plots.style as style, json.absent_part
+    from absent_registry import MODELS, Mixin
+    from os import absent_name
+    from .absent_file import helper
+    from .parts import torch
+    style.use("paper")
+    class Trainer(MODELS.Base): pass
+    @MODELS.register()
+    class Net(torch.nn.Conv2d, Mixin, tags=["vision"]): pass
+"""
+REPOSITORIES = {
+    "a relative import": ({"a/b/net.py": "from ..parts import stem", "a/parts.py": STEM}, "a/b/net.py:stem"),
+    "a package below the clone": (
+        {"src/seg/net.py": "from seg.parts import stem", "src/seg/parts.py": STEM},
+        "src/seg/net.py:stem",
+    ),
+    "a package elsewhere": (
+        {"README": "", "a/net.py": "from parts import stem", "lib/parts/__init__.py": STEM},
+        "a/net.py:stem",
+    ),
+    "a file that its package imports": (
+        {
+            "nets/__init__.py": "from . import net",
+            "nets/net.py": ONCE + "from nets.parts import stem",
+            "nets/parts.py": STEM,
+        },
+        "nets/net.py:stem",
+    ),
+    "a file under two names": (
+        {"nets/net.py": "import parts\nfrom nets.parts import stem", "nets/parts.py": ONCE + STEM},
+        "nets/net.py:stem",
+    ),
+    "an __init__ that fails": (
+        {"nets/__init__.py": "assert 0, 'version'", "nets/net.py": "from .parts import stem", "nets/parts.py": STEM},
+        "nets/net.py:stem",
+    ),
+    "what the model never uses": ({"nets/net.py": UNUSED, "nets/parts.py": STEM}, "nets/net.py:Net(3, 8, 1)"),
+    "a fallback": (
+        {
+            "net.py": "try:\n from fast import stem\nexcept ImportError:\n from slow import stem",
+            "fast.py": "from absent import stem",
+            "slow.py": STEM,
+        },
+        "net.py:stem",
+    ),
+    "a demo at import": (
+        {"net.py": STEM + "print(stem().cuda()(torch.randn(1, 3, 4, 4).cuda()).mean().item())"},
+        "net:stem",
+    ),
+    "a demo without its weights": ({"net.py": STEM + "torch.load('absent.pth')"}, "net.py:stem"),
+    "a config object": ({"net.py": CONFIGURED}, "net.py:build(Args(width=8))"),
+    "a YAML file and its base": (
+        {
+            "net.py": CONFIGURED,
+            "base.yaml": "model: {width: 1, expand: 2e0}",
+            "tiny.yaml": "BASE: [base.yaml]\nmodel: {width: 4}",
+        },
+        "net.py:from_tree(load_config('tiny.yaml'))",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_clone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", REPOSITORIES)
+def test_it_counts_at_the_first_try(name, tmp_path):
+    files, source = REPOSITORIES[name]
+    write(tmp_path, files)
+    assert ssm_flops.count(source, strict=True).total == IMAGE and not list(tmp_path.rglob("*.pyc"))
+
+
+def test_what_is_missing_and_whose_fork_it_is_are_said(tmp_path):
+    files = {
+        ".git/HEAD": "",
+        "third/mamba_ssm/__init__.py": STEM,
+        "vim/net.py": "import wandb_absent\nfrom mamba_ssm import stem",
+    }
+    write(tmp_path, files)
+    fork, missing = ssm_flops.count("vim/net.py:stem").assumptions
+    assert "own mamba_ssm" in fork and "third" in fork and "wandb_absent" in missing
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "build = lambda: absent_layers.Block(8)",
+        "build = torch.nn.Sequential(absent_layers.Block(8))",
+        "class build(absent_layers.Block): pass",
+        "class build(torch.nn.Conv2d):\n def __init__(s): super().__init__(3, 8, 1)\n def forward(s, x): return absent_layers.act(x)",
+    ],
+)
+def test_a_missing_package_that_the_model_uses(use, tmp_path):
+    write(tmp_path, {"net.py": f"import torch\nimport absent_layers\n{use}"})
+    with pytest.raises(MissingExtraError, match=r"net.py:2 imports.*pip install absent_layers"):
+        ssm_flops.count("net.py:build")
+
+
+def test_the_command_for_a_kernel_package_needs_no_gpu(tmp_path):
+    hide = "import sys\nsys.modules['mamba_ssm'] = None\n"
+    write(tmp_path, {"net.py": hide + "import mamba_ssm\nbuild = lambda: mamba_ssm.Mamba(8)"})
+    with pytest.raises(MissingExtraError, match="MAMBA_SKIP_CUDA_BUILD=TRUE"):
+        ssm_flops.count("net.py:build")
+
+
+def test_the_module_paths_of_either_mamba_ssm(tmp_path):
+    imports = "from mamba_ssm.ops.triton.layernorm import RMSNorm\nfrom mamba_ssm.ops.triton import layer_norm\n"
+    write(tmp_path, {"net.py": imports})
+    assert ssm_flops.count("net.py:nn.Sequential(nn.Linear(8, 8), RMSNorm(8))", seq_len=10, strict=True).total == 640
+
+
+PAIR = """
+    import torch
+    class Net(torch.nn.Conv2d):
+        def __init__(self): super().__init__(3, 8, 1)
+        def forward(self, before, after): return super().forward(before).sum() - super().forward(after).sum()
+    given = lambda: (Net(), (torch.ones(1, 3, 10, 10), torch.ones(1, 3, 5, 5)))
+"""
+
+
+def test_several_inputs_are_given_swept_and_batched(tmp_path):
+    write(tmp_path, {"net.py": PAIR})
+    assert ssm_flops.count("net.py:Net", input_shape=["3x10x10", (3, 5, 5)]).total == 125 * PIXEL
+    table = ssm_flops.compare(["net.py:given"], size=[10, 20], batch=2)
+    assert [report.total for report in table.reports] == [2 * 125 * PIXEL, 2 * 500 * PIXEL]
+
+
+def test_volumes():
+    source = "torch.nn:Conv3d(1, 8, 3, padding=1)"
+    assert [ssm_flops.count(source, size=size).total for size in ("4x8x16", 8)] == [512 * 216] * 2
+    for model, size in ((source, "8x16"), ("vim-tiny", "8x224x224")):
+        with pytest.raises(InputError, match="takes"):
+            ssm_flops.count(model, size=size)
+
+
+@pytest.mark.needs("transformers>=5")
+def test_from_pretrained_reads_no_weights(tmp_path):
+    write(tmp_path, {"gpt2/config.json": '{"model_type": "gpt2"}'})
+    report = ssm_flops.count(
+        "transformers:AutoModelForCausalLM.from_pretrained('gpt2')", seq_len=1024, convention="torch"
+    )
+    assert report.total == 291_648_307_200
+
+
+@pytest.mark.needs("transformers>=5")
+def test_changing_a_transformers_config(tmp_path):
+    write(tmp_path, {"config.json": '{"model_type": "gpt2", "n_layer": 1}'})
+    one = ssm_flops.count("config.json", seq_len=8, decode=True)
+    six = ssm_flops.count("config.json", seq_len=8, decode=True, cfg_options=["num_hidden_layers=6"], dtype="bf16")
+    assert (one.state_bytes, six.state_bytes) == (2 * 8 * 768 * 4, 6 * 2 * 8 * 768 * 2)
+    with pytest.raises(InputError, match="Did you mean 'n_layer'"):
+        ssm_flops.count("config.json", cfg_options={"n_layers": 6})
+
+
+@pytest.mark.needs("fla-core")
+@pytest.mark.parametrize("kind", ["gated_deltanet", "granitemoehybrid"])
+def test_other_configs(kind, tmp_path):
+    write(tmp_path, {"config.json": f'{{"model_type": "{kind}", "num_hidden_layers": 2}}'})
+    assert ssm_flops.count("config.json", strict=True).by_kind["scan"]
+
+
+CALLS = {
+    "directly": "for _ in range(10**9): print(model(torch.nn.Identity()(x)).mean().item())",
+    "by forward": "model.forward(x)",
+    "fvcore": "from fvcore.nn import FlopCountAnalysis\nprint(FlopCountAnalysis(model, x).total())",
+    "mmengine": "from mmengine.analysis import get_model_complexity_info as info\ninfo(model, (3, 10, 10))",
+    "thop": "from thop import profile, clever_format\ntry: profile(model, inputs=(x,))\nexcept: pass",
+    "ptflops": "import ptflops\nptflops.get_model_complexity_info(model, (3, 10, 10), as_strings=True)",
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_authors_own_script(name, tmp_path, command):
+    script = """import sys, torch, absent_logger
+assert __name__ == "__main__" and torch.cuda.is_available()
+absent_logger.start()
+width = int(sys.argv[2])
+model = torch.nn.Sequential(torch.nn.Conv2d(3, width, 1), torch.nn.Conv2d(width, 3, 1)).cuda()
+x = torch.randn(1, 3, 10, 10, device="cuda")
+"""
+    write(tmp_path, {"tools/flops.py": script + CALLS[name]})
+    code, out, err = command("run", "--strict", "--format", "json", "tools/flops.py", "--batch", 8)
+    assert code == 0 and json.loads(out)["total"] == 2 * 100 * PIXEL, err
+
+
+COMPILED = """
+    import torch
+    from torch.utils.cpp_extension import load
+    fast = load(name="blur_cuda", sources=["blur.cu"])
+    class Blur(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            {}
+    class Net(torch.nn.Linear):
+        def forward(self, x): return super().forward(Blur.apply(x))
+"""
+
+
+@pytest.mark.parametrize("body", ["y = torch.empty_like(x); fast.forward(x, y); return y", "return fast.forward(x)"])
+def test_the_rule_for_an_unknown_kernel_is_ready_to_paste(body, tmp_path, command):
+    write(tmp_path, {"net.py": COMPILED.format(body)})
+    code, out, err = command("count", "net.py:Net(8, 8)", "--seq-len", 10)
+    assert (code, "At least: 640" in out and "Blur (1×)" in out) == ((0, True) if "empty" in body else (1, False))
+    write(tmp_path, {"rules.py": re.search(r"--import: (import ssm_flops.*)", out + err)[1]})
+    assert ssm_flops.count("net.py:Net(8, 8)", seq_len=10, imports="rules.py", strict=True).total == 640 + 80
+
+
+def test_an_error_has_its_place_and_advice_for_the_command(tmp_path, command):
+    write(
+        tmp_path,
+        {"net.py": "import torch\nclass Net(torch.nn.Linear):\n def forward(self, x):\n  return x.sum().item()"},
+    )
+    line = command("count", "net.py:Net(8, 8)")[2]
+    assert "net.py:4" in line and "real=True" not in line and "Traceback" not in line
+    assert "return x.sum().item()" in command("count", "net.py:Net(8, 8)", "--traceback")[2]
+
+
+def test_the_checkpoint_of_a_fork_is_called_a_variant(tmp_path):
+    weights = {"backbone.embedding.weight": torch.ones(4, 8), "backbone.layers.0.mixer.A_log": torch.ones(16, 4)}
+    torch.save(weights, "fork.pth")
+    with pytest.raises(InputError, match="variant of Mamba, which should be counted from its code"):
+        ssm_flops.count("fork.pth")
