@@ -38,8 +38,14 @@ def _operands(product: Event) -> list[Event]:
     return [read.source for read in event.reads]
 
 
+def _is_weight(event: Event) -> bool:
+    """Also one that was picked by an activation, as an expert's is."""
+    origin = ancestors(event, {Role.COPY}, 3)[-1]
+    return event.is_weight or (origin.name in ("index", "index_select") and origin.reads[0].source.is_weight)
+
+
 def _is_between_activations(event: Event) -> bool:
-    return _is_product(event) and not any(operand.is_weight for operand in _operands(event))
+    return _is_product(event) and not any(map(_is_weight, _operands(event)))
 
 
 def find_chunked_scans(events: Sequence[Event], findings: Findings) -> None:

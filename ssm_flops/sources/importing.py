@@ -54,6 +54,7 @@ class Importer:
         self.after_import: Callable[[], None] = lambda: None
         self._absent: dict[str, Absent] = {}
         self._gaps: dict[str, None] = {}
+        self._passed_over: list[str] = []
         self._forks = {name: folder for name in KERNEL_PACKAGES if (folder := project.carried(name))}
         self._import = builtins.__import__
         forget_namesakes([*project.first, *project.last, *(folder.parent for folder in self._forks.values())])
@@ -96,9 +97,23 @@ class Importer:
             name = self.project.module_name
             if "." not in name or self.project.file.stem.count("."):
                 return self.load_file(self.project.file)
-            for end in range(1, name.count(".") + 1):
-                self._load_package(".".join(name.split(".")[:end]))
-            return importlib.import_module(name)
+            try:
+                return self._load_within_packages(name)
+            except ImportError as error:
+                entry = _entry_of_cycle(error, name)
+                if entry is None:
+                    raise
+            # The file imports a package that imports the file. Its authors come in by that package.
+            self.remarks[:] = [remark for remark in self.remarks if "was passed over" not in remark]
+            for bare in self._passed_over:
+                sys.modules.pop(bare, None)
+            importlib.import_module(entry)
+            return self._load_within_packages(name)
+
+    def _load_within_packages(self, name: str) -> ModuleType:
+        for end in range(1, name.count(".") + 1):
+            self._load_package(".".join(name.split(".")[:end]))
+        return importlib.import_module(name)
 
     def load_file(self, file: Path) -> ModuleType:
         """On its own: the ``__init__`` beside it may need far more than the model does."""
@@ -126,6 +141,7 @@ class Importer:
         else:
             if str(folder) in getattr(found, "__path__", ()):
                 return
+        self._passed_over.append(name)
         spec = Spec(name, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
         sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -218,6 +234,14 @@ class Importer:
 
 def _defines_a_kernel(frame: FrameType) -> bool:
     return any(name in OPS for name in frame.f_code.co_names)
+
+
+def _entry_of_cycle(error: ImportError, name: str) -> str | None:
+    """The first module on the way from the module ``name`` back to itself, if that is why it cannot be imported."""
+    if error.name != name or isinstance(error, ModuleNotFoundError):
+        return None
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")
+    return next((frame.f_globals["__name__"] for frame in frames if frame.f_globals["__name__"] != name), None)
 
 
 def _defines_more(file: str, line: int) -> bool:

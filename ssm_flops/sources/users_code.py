@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -47,7 +48,9 @@ def users_code() -> Iterator[None]:
 
 def _explained(error: BaseException) -> SsmFlopsError:
     place = f" ({_place(error)})" if _place(error) and not isinstance(error, SyntaxError) else ""
-    if Absent.latest is not None and "Absent" in str(error):  # it was handed to code that checks types
+    if Absent.latest is not None and re.search(
+        rf"\bAbsent\b|{Absent.__module__}", str(error)
+    ):  # it was handed to code that checks types
         return MissingExtraError(f"{Absent.latest.missing()}{place}")
     link: BaseException | None = error
     while link is not None:

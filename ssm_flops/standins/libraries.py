@@ -25,7 +25,7 @@ from .placeholders import stand_in
 _FOR_THE_HUB = ("cache_dir", "revision", "token", "subfolder", "local_files_only", "trust_remote_code")
 _FOR_LOADING = """device_map low_cpu_mem_usage use_safetensors ignore_mismatched_sizes quantization_config weights_only
     max_memory offload_folder variant state_dict force_download output_loading_info adapter_kwargs _from_auto
-    _commit_hash"""
+    _commit_hash proxies resume_download"""
 
 
 def _extension(patches: Patches, original: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
@@ -80,6 +80,8 @@ def _transformers_models(patches: Patches, module: ModuleType) -> None:
     _replace_classmethod(patches, module.PreTrainedModel, "from_pretrained", _from_config_alone)
     for name in ("_flash_attn_can_dispatch", "_flash_attn_2_can_dispatch"):
         replace_on_shapes(patches, module.PreTrainedModel, name, lambda *args, **kwargs: True)
+    # Else it would fetch a compiled flash attention from the hub.
+    replace_on_shapes(patches, module, "is_kernels_available", lambda *args, **kwargs: False)
 
 
 def _transformers_flash(patches: Patches, module: ModuleType) -> None:

@@ -50,6 +50,15 @@ REPOSITORIES = {
         },
         "nets/net.py:stem",
     ),
+    "a file that imports the package that imports it": (
+        {
+            "zoo/__init__.py": "",
+            "zoo/models/__init__.py": "from .parts import stem\nfrom ..new.net import build",
+            "zoo/models/parts.py": STEM,
+            "zoo/new/net.py": "from zoo.models.parts import stem\ndef build(): return stem()",
+        },
+        "zoo/new/net.py:build",
+    ),
     "a file under two names": (
         {"nets/net.py": "import parts\nfrom nets.parts import stem", "nets/parts.py": ONCE + STEM},
         "nets/net.py:stem",
@@ -113,7 +122,7 @@ def test_what_is_missing_and_whose_fork_it_is_are_said(tmp_path):
         "build = lambda: absent_layers.Block(8)",
         "build = torch.nn.Sequential(absent_layers.Block(8))",
         "class build(absent_layers.Block): pass",
-        "class build(torch.nn.Conv2d):\n def __init__(s): super().__init__(3, 8, 1)\n def forward(s, x): return absent_layers.act(x)",
+        "class Net(torch.nn.Conv2d):\n def forward(s, x): return absent_layers.act(x)\nbuild = Net(3, 8, 1)",
     ],
 )
 def test_a_missing_package_that_the_model_uses(use, tmp_path):
