@@ -1,6 +1,7 @@
 """analyze() beside its peers: error, time and memory. Each cell is a process of its own. Needs Linux.
 
 The peers are not requirements: pip install calflops ptflops deepspeed accelerate. One that is missing is skipped.
+With a peer's name as the argument, only that one is run.
 """
 
 from __future__ import annotations
@@ -11,11 +12,12 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 TOKENS, RUNS, SECONDS_ALLOWED = 256, 3, 300
+PEERS = ("FlopCounterMode", "fvcore", "calflops", "ptflops", "DeepSpeed")
 Count = Callable[[Any, Any], float]
 
 
@@ -147,11 +149,11 @@ def best_of_runs(tool: str, name: str) -> dict[str, float] | None:
     return {key: min(run[key] for run in runs) for key in runs[0]}
 
 
-def main() -> None:
+def main(peers: Sequence[str]) -> None:
     print("| Model | Tool | Error | First call | Repeat | Extra memory |\n|---|---|--:|--:|--:|--:|")
     for name in ("ViT-B", "GPT-2", "Mamba-130m", "Bamba"):
         results = []
-        for tool in ("ssm_flops", "FlopCounterMode", "fvcore", "calflops", "ptflops", "DeepSpeed"):
+        for tool in ("ssm_flops", *peers):
             found = best_of_runs(tool, name)
             cells = "{error:+.1%} | {first:.3f} s | {repeat:.3f} s | {memory:.0f} MB".format(**found) if found else None
             print(f"| {name} | {tool} | {cells or 'did not run | | |'} |", flush=True)
@@ -166,5 +168,5 @@ if __name__ == "__main__":
             result = measure(*sys.argv[1:])
         print(json.dumps(result))
     else:
-        main()
+        main(sys.argv[1:] or PEERS)
         scaling()
