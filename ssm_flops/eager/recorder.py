@@ -108,6 +108,11 @@ class Recorder(Watcher):
         if schema.is_composite and schema.name not in self.ruled:  # only inference mode lets these through whole
             with self, internals.as_outside_the_mode(func, views=True):
                 return composites.run_whole(func, args, kwargs)
+        if self.shape_mode and schema.is_view and self._is_plain_view(func, op, args[0]):
+            # Half of all ops are such views. They cost nothing, and need no signature.
+            result = func(*args, **kwargs)
+            self.shape_mode.made.add(result)
+            return result
         key, tensors = meta_ops.signed(args, kwargs)
         if self.shape_mode:
             result = self.shape_mode.run_signed(func, op, key, tensors, args, kwargs)
@@ -127,6 +132,9 @@ class Recorder(Watcher):
                 self.unknown_launch(schema.name)
             self.books.op(op, priced or FREE, tensors, args, kwargs, result)
         return result
+
+    def _is_plain_view(self, func: Operator, op: OpInfo, base: torch.Tensor) -> bool:
+        return base.is_meta and func is not _LIFT and not op.makes_sparse and op.schema.name not in self.ruled
 
     def _run_for_real(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords

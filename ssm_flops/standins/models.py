@@ -59,6 +59,7 @@ class StandIns:
         self._finalised: list[object] = []
         self._modules: list[tuple[dict[str, Any], dict[str, Any]]] = []  # their attributes now, and at first
         self._objects = 0
+        self._slots_of = functools.cache(slots)
         patches.callback(self._close)
 
     def of(self, value: Value) -> Value:
@@ -253,7 +254,7 @@ class StandIns:
         elif kind not in deferred.KINDS and kind.__dictoffset__:
             state = _attributes(original).copy()
             _attributes(duplicate).update({name: self.begun(value) for name, value in state.items()})
-        for slot in slots(kind):
+        for slot in self._slots_of(kind):
             with contextlib.suppress(AttributeError):  # it is empty, or read-only
                 slot.__set__(duplicate, self.begun(slot.__get__(original)))
         base: Any = next((base for base in BUILTIN_BASES if issubclass(kind, base)), None)
