@@ -189,6 +189,7 @@ class Importer:
         if not lacking or _is_loading(module) or _is_caught(frame):
             return module
         substitute = ModuleType(module.__name__)
+        vars(substitute)["__getattr__"] = functools.partial(getattr, module)
         vars(substitute).update({each: getattr(module, each) for each in fromlist or () if each not in lacking})
         for each in lacking:
             gap = self._gap(f"{module.__name__}.{each}", frame, f"{module.__name__} has no {each}")

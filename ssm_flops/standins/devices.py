@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ..capture.watchers import local
 from ..runtime import internals
 from ..runtime.internals import Arguments, Keywords, Operator
 from ..runtime.patches import Patches
 from ..shapes.shape_mode import current_shape_mode
 from . import autocast, cuda
+from .placeholders import SET_ASIDE
 from .replacements import REPLACED
 
 _DEVICE_OF = torch.Tensor.device.__get__
@@ -61,13 +63,26 @@ class _UnlessOnShapes:
         return bool(self._flag) and not current_shape_mode()
 
 
-def replace_on_shapes(patches: Patches, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+def _is_answered() -> bool:
+    """A library is loaded outside the dispatch mode, and the kernel packages ask about the GPU as they load."""
+    if current_shape_mode():
+        return True
+    return bool(local.importing) and _asker().partition(".")[0] in SET_ASIDE and not torch.cuda.is_available()
+
+
+def replace_on_shapes(
+    patches: Patches,
+    owner: object,
+    name: str,
+    replacement: Callable[..., Any],
+    when: Callable[[], object] = current_shape_mode,
+) -> None:
     """Calls ``replacement(the original, ...)`` on shapes. Other threads keep the original."""
 
     def chooser(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def choose(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs) if current_shape_mode() else original(*args, **kwargs)
+            return replacement(original, *args, **kwargs) if when() else original(*args, **kwargs)
 
         return choose
 
@@ -118,7 +133,7 @@ def install(patches: Patches) -> None:
         on_shapes(device_context, "__init__", lambda original, self, device: original(self, "cpu"))
     on_shapes(torch, "set_default_device", lambda original, device: None)
     for name, answer in cuda.ANSWERS.items():
-        on_shapes(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer())
+        on_shapes(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer(), _is_answered)
     for name, presence in cuda.PRESENCE.items():
         on_shapes(torch.cuda, name, functools.partial(_presence, presence))
     for name, stand_in in cuda.QUEUES.items():

@@ -25,7 +25,7 @@ from ..runtime.threads import restorable, setting
 from ..shapes.shape_mode import current_shape_mode
 from . import libraries, quirks
 from .guards import catches_import_error
-from .placeholders import StandInModule, stand_in
+from .placeholders import SET_ASIDE, StandInModule, stand_in
 
 STOOD_IN = (
     "triton",
@@ -50,8 +50,6 @@ STOOD_IN = (
     "tvm_ffi",
     "mmcv._ext",
 )
-# Once loaded on top of a stand-in these are set aside between blocks, so that `import mamba_ssm` outside is as it was.
-_SET_ASIDE = ("mamba_ssm", "causal_conv1d", "flash_attn", "fla", "xformers")
 _NORMS = "mamba_ssm.ops.triton.layernorm", "mamba_ssm.ops.triton.layer_norm"  # in mamba-ssm 1, and since
 _RENAMED = dict((_NORMS, _NORMS[::-1]))
 _IMPORT_HOOKS = (__name__, "ssm_flops.sources.importing")
@@ -97,7 +95,7 @@ def install(patches: Patches) -> None:
         if name in sys.modules or not (local.importing or current_shape_mode()):
             return find_and_load(name, *args)
         package = name.partition(".")[0]
-        is_source = _local.is_source(package) and package not in _SET_ASIDE
+        is_source = _local.is_source(package) and package not in SET_ASIDE
         if not _bring_back(package) or name not in sys.modules:
             quirks.before_import(patches, name)
             # A library's own constants stay real, since it outlives the block. A source may run its model.
@@ -151,7 +149,7 @@ def _load_or_stand_in(name: str, load: Callable[[], ModuleType]) -> ModuleType:
         except (ImportError, OSError, KeyError):  # the last when its parent is a stand-in
             if listed in sys.modules:
                 raise
-    _on_stand_ins.update(package for package in importers if package in _SET_ASIDE)
+    _on_stand_ins.update(package for package in importers if package in SET_ASIDE)
     if _local.for_real_model:
         _loaded_for_one_count.update(_module_of(frame) for frame in _loading_frames())
     return stand_in(name)
@@ -185,7 +183,7 @@ def _loading_frames() -> Iterator[FrameType]:
 
 def _has_fallback() -> bool:
     """The kernel packages themselves are no use without their kernels, whatever they catch."""
-    users = (frame for frame in _loading_frames() if _module_of(frame).partition(".")[0] not in _SET_ASIDE)
+    users = (frame for frame in _loading_frames() if _module_of(frame).partition(".")[0] not in SET_ASIDE)
     return any(map(catches_import_error, users))
 
 

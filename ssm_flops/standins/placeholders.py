@@ -13,6 +13,9 @@ from ..capture import interception, launches
 from ..capture.watchers import local
 from ..runtime.containers import tensors_in
 
+# Once loaded on top of a stand-in these are set aside between blocks, so that `import mamba_ssm` outside is as it was.
+SET_ASIDE = ("mamba_ssm", "causal_conv1d", "flash_attn", "fla", "xformers")
+
 TRITON_VERSION = "3.5.0"
 
 

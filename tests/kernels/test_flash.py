@@ -140,3 +140,13 @@ def test_pairs_against_brute_force(lengths, causal, left, right, chunk):
     dense = cost("FlashAttnVarlenFunc", **args, **read)
     assert dense == 2 * sum(a * b for a, b in lengths)
     assert cost("FlashAttnVarlenFunc", **args, **{name: spec(len(values)) for name, values in cu.items()}) >= dense
+
+
+def test_a_module_that_asks_about_the_gpu_as_it_loads():
+    with ssm_flops.shape_only():
+        from flash_attn.ops.triton.layer_norm import layer_norm_fn
+
+        norm = Apply(lambda x: layer_norm_fn(x, torch.ones(64), torch.ones(64)))
+    report = ssm_flops.analyze(norm, input_shape=(8, 64))
+    assert not report.unsupported
+    assert report.total == 5 * 8 * 64

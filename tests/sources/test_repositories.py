@@ -59,6 +59,10 @@ REPOSITORIES = {
         },
         "zoo/new/net.py:build",
     ),
+    "__import__ with a dummy list": (
+        {"net.py": "stem = __import__('lib.parts', fromlist=['dummy']).stem", "lib/parts.py": STEM},
+        "net.py:stem",
+    ),
     "a file under two names": (
         {"nets/net.py": "import parts\nfrom nets.parts import stem", "nets/parts.py": ONCE + STEM},
         "nets/net.py:stem",
