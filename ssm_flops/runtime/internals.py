@@ -318,6 +318,11 @@ def storage_id_and_size(tensor: torch.Tensor) -> tuple[int, int]:
     return storage._cdata, storage.nbytes()
 
 
+def may_be_borrowed(storage: torch.UntypedStorage) -> bool:
+    """Whether its memory may be another's, such as a NumPy array's. Early releases of torch do not tell."""
+    return not hasattr(storage, "resizable") or not storage.resizable()
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
     """Sparse, nested and functorch's tensors do not."""
     return bool(_C._has_storage(tensor)) and not tensor.is_nested

@@ -55,7 +55,8 @@ def draw(func: Operator, args: Arguments, kwargs: Keywords, generator: torch.Gen
     if overload is None:
         return func(*args, **kwargs)
     named = dict(zip(internals.schema(func).arguments, args, strict=False))
-    return overload(**{**named, **kwargs, "generator": generator})
+    first = [named.pop("self")] if "self" in named else []  # up to torch 2.2 it cannot be passed by name
+    return overload(*first, **{**named, **kwargs, "generator": generator})
 
 
 @functools.cache

@@ -53,7 +53,7 @@ class RealMode:
     def run_signed(
         self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
     ) -> Any:
-        if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
+        if func is torch.ops.aten.lift_fresh.default and not internals.may_be_borrowed(args[0].untyped_storage()):
             return self._adopt(func(*args, **kwargs))  # torch.tensor(...), but not a NumPy array's memory
         if op.needs_values:
             values.listener.reads += 1

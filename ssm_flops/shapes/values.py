@@ -127,7 +127,7 @@ def sources(tensors: Sequence[torch.Tensor]) -> Sources | None:
 def copy_of(real: torch.Tensor) -> Recipe:
     storage = real.untyped_storage()
     recipe = Recipe(lambda _: storage.cpu(), (), storage.nbytes())
-    recipe.is_live = not storage.resizable() and storage.nbytes() <= LARGEST_BYTES
+    recipe.is_live = internals.may_be_borrowed(storage) and storage.nbytes() <= LARGEST_BYTES
     return recipe
 
 
