@@ -142,6 +142,8 @@ def _is_shaped_by_table(op: OpInfo) -> bool:
 
 
 def _first_run(func: Operator, op: OpInfo, args: Arguments, kwargs: Keywords) -> Any:
+    if "generator" in kwargs:  # nothing is drawn, and torch 2.1 refuses one on shapes
+        kwargs = {**kwargs, "generator": None}
     if not _is_shaped_by_table(op):
         return func(*args, **kwargs)
     entry = op.entry

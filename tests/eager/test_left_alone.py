@@ -112,6 +112,7 @@ def test_a_large_container_behaves_as_a_small_one():
     assert analyze(Holder((records(), {n: n for n in range(1000)}), use), torch.ones(4)).total == 16
 
 
+@pytest.mark.needs("torch>=2.4")
 @both_ways
 def test_a_model_that_cannot_be_deep_copied(real):
     closed = []

@@ -61,7 +61,7 @@ def test_a_model_that_keeps_its_past_is_counted_as_it_is():
         lambda x: x.clone().add_(torch.zeros(1, 196, 8)),
         lambda x: x[:, :1].clone().mul_(x),
         lambda x: torch.zeros(1, 196, 8).copy_(x),
-        lambda x: x.clone().index_add_(1, torch.arange(3), x),
+        pytest.param(lambda x: x.clone().index_add_(1, torch.arange(3), x), marks=pytest.mark.needs("torch>=2.4")),
         lambda x: nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], torch.ones(196, 196)),
         lambda x: nn.functional.linear(x, torch.ones(4, 8), torch.ones(5)),
         lambda x: x[0].clone().addmm_(x[0], x[0]),
@@ -136,6 +136,7 @@ def test_a_selective_checkpoint_redoes_what_it_did_not_save(saved, redone):
     assert analyze(model, torch.randn(4, 8, requires_grad=True), backward=True).recompute == redone * 256
 
 
+@pytest.mark.needs("torch>=2.4")
 def test_lazy_layers():
     model = nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d())
     assert analyze(model, torch.ones(2, 7)).params == 50 and nn.parameter.is_lazy(model[0].weight)

@@ -33,7 +33,6 @@ def on_cuda(x, lengths):
 
 
 ORDINARY = {
-    "a subclass": lambda x, lengths: Tagged(x) + 1,
     "NumPy": lambda x, lengths: x[: lengths.cpu().numpy().max()],
     "tensor_split": lambda x, lengths: torch.cat(x.tensor_split(lengths)),
     "tensors in a list": lambda x, lengths: x[: int(torch.tensor([[lengths[0], 3]]).sum())],
@@ -48,11 +47,14 @@ ORDINARY = {
 def test_ordinary_code(name):
     model = Apply(lambda x, lengths: ORDINARY[name](x, lengths) @ torch.ones(8, 8))
     assert analyze(model, (torch.randn(4, 8), torch.tensor([1, 4])), strict=True).total == 256
-    assert type(torch.cuda.Event).__name__ == "type" and Tagged(torch.ones(1)).tolist() == [1]
+    assert type(torch.cuda.Event).__name__ == "type"
 
 
-def test_a_subclass_in_a_real_run():
-    assert by_route("counter", Apply(lambda x: Tagged(x) @ x), torch.ones(2, 2)) == (8, {})
+@pytest.mark.needs("torch>=2.4")
+@pytest.mark.parametrize("route", ["analyze", "counter"])
+def test_a_subclass(route):
+    assert by_route(route, Apply(lambda x: (Tagged(x) + 1) @ x), torch.ones(2, 2)) == (8, {})
+    assert Tagged(torch.ones(1)).tolist() == [1]
 
 
 def test_autocast():
