@@ -162,7 +162,7 @@ _NO_ARITHMETIC: dict[Traffic, str] = {
         _amp_update_scale block_diag put max_unpool2d max_unpool3d masked_scatter_backward reflection_pad3d_backward
         replication_pad3d_backward _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_dense to_dense _coalesce
         _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor sparse_mask _cudnn_rnn_flatten_weight
-        _unique unique_dim unique_dim_consecutive nonzero_static""",
+        _unique unique_dim unique_dim_consecutive nonzero_static conj_physical _conj_physical""",
 }
 
 

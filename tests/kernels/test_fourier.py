@@ -87,3 +87,8 @@ def test_the_kernels_of_s4_cost_what_their_sums_do():
         assert (
             both(vandermonde, *given) == both(lambda v, z, w: fused_vandermonde(v, w, 10), *given) == 4 * 2 * 3 * 4 * 10
         )
+
+
+def test_a_conjugate_that_is_written_out_costs_nothing():
+    report = ssm_flops.analyze(Apply(torch.conj_physical), torch.ones(4, dtype=torch.complex64), strict=True)
+    assert report.total == 0
