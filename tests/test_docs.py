@@ -47,7 +47,15 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+NEEDS = {"planning.md": ["torch>=2.2", "transformers>=4.48"]}  # for memory=True, and for Bamba
+WITH_PYTHON = [
+    pytest.param(page, id=page.name, marks=pytest.mark.needs(*NEEDS.get(page.name, ["torch"])))
+    for page in PAGES
+    if blocks(page, "python")
+]
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON)
 def test_python_examples(page):
     assert run_python("\n".join([*blocks(page, "python"), "print('ran')"])).endswith("ran")
 

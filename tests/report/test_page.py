@@ -54,7 +54,10 @@ def report():
     return analyze(Halves(), torch.zeros(2, 5, 8))
 
 
-@pytest.mark.parametrize("options", [{}, {"real": True}, {"backward": True, "memory": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"real": True}, pytest.param({"backward": True, "memory": True}, marks=pytest.mark.needs("torch>=2.2"))],
+)
 def test_each_module_that_ran_has_its_output_shapes(options):
     found = analyze(Halves(), torch.zeros(2, 5, 8), **options).shapes_by_module
     inner = {name: [[10, 6]] for name in ("body", "body.0", "body.0.0", "body.1")}
@@ -118,6 +121,7 @@ def test_a_bar_is_as_long_as_its_share():
     assert bars == ["width:25.0%", "width:75.0%"]
 
 
+@pytest.mark.needs("torch>=2.2")
 def test_memory_is_on_the_page_only_when_it_was_counted(report):
     with_memory = analyze(Halves(), torch.zeros(2, 5, 8), backward=True, memory=True)
     assert {"Backward", "Weights", "Saved", "Peak"} <= Page(with_memory.render("html")).texts.keys()

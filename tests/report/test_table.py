@@ -137,6 +137,7 @@ def test_labels_cover_nothing(models, monkeypatch, tmp_path):
         assert plot.bbox.count_contains(box.corners()) == 4
 
 
+@pytest.mark.needs("torch>=2.2")
 def test_the_plot_marks_crossovers_and_draws_memory(command, monkeypatch, tmp_path):
     (tmp_path / "nets.py").write_text(
         "from torch import nn\n"
