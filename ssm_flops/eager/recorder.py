@@ -1,4 +1,4 @@
-"""The dispatch mode that books every op, kernel and Function of a live pass."""
+"""Books the modules, kernels and Functions of a live pass."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,12 +14,11 @@ import torch
 from torch import nn
 
 from ..capture import composites
-from ..capture.charges import FREE, Charges, RememberedCharges
 from ..capture.interception import follow_rules
 from ..capture.vetting import misnamed
-from ..capture.watchers import Job, Watcher, on_unwatched, watchers
+from ..capture.watchers import Job, on_unwatched, watchers
 from ..core import Call, Options
-from ..kernels import Op, price, table
+from ..kernels import Op, price
 from ..kernels.table import traffic
 from ..report import Report
 from ..report.ledger import RECOMPUTE, Charge
@@ -34,25 +33,20 @@ from ..shapes.shape_mode import ShapeMode
 from ..standins.models import StandIns
 from . import scopes
 from .books import Books
-from .memory import Memory
-from .opaque import OpaqueWork
-from .phases import ROOT, Phases, grad_fns
+from .op_recorder import OpRecorder
+from .phases import ROOT, grad_fns
 from .positions import PACKED_BY_POSITIONS, packs_sequences
 from .rules import ExtraRules
 from .scopes import Modules
 
 # Their backward pass is plain products, which are counted as they run.
 _PRODUCTS = ("linear", "matmul", "einsum", "tensordot")
-_LIFT = torch.ops.aten.lift_fresh.default  # a view, of what torch.tensor() has just made
-_MADE_OF_OPS = ("multi_head_attention", "encoder_layer")
 _PIECES = {"aten::mm", "aten::addmm", "aten::bmm"}
 _DEARER_BRANCH = "The condition of a torch.cond depends on activations, so its dearer branch is counted."
 
 
-class Recorder(Watcher):
-    """With a ``mode`` it has that run the ops, which is quicker than a second dispatch mode under it."""
-
-    supports_higher_order_operators = True
+class Recorder(OpRecorder):
+    """Hears of the calls that are made of ops, and hides the ops of those that it prices whole."""
 
     def __init__(
         self,
@@ -62,23 +56,10 @@ class Recorder(Watcher):
         mode: ShapeMode | RealMode | None = None,
         stand_ins: StandIns | None = None,
     ) -> None:
-        super().__init__()
-        self.options, self.modules = options, modules
-        self.shape_mode = mode if isinstance(mode, ShapeMode) else None
-        self.forced, self.ruled = rules.kernels, frozenset(rules.functions)
-        self.phases = Phases()
-        self.books = Books(options, self.phases)
-        self._mode, self._stand_ins = mode, stand_ins
-        self._rules, self._prices, self._thread = rules, RememberedCharges(options), self.phases.thread
-        self._ops: dict[Operator, OpInfo] = {}
-        self._table_version = table.version
-        self._opaque = OpaqueWork(self.unknown_launch, self._place)
+        super().__init__(options, rules, mode)
+        self.modules, self._stand_ins = modules, stand_ins
         self._is_on, self._home = False, threading.get_ident()
-        self._hidden_work = 0
-        self._has_seen_shards = False
-        self._used_rules: set[str] = set()
         self._advice: dict[str, str] = {}  # by the name of what is not counted
-        self.memory: Memory | None = None
 
     def start(self, patches: Patches) -> None:
         """Records until ``patches`` is closed."""
@@ -97,61 +78,6 @@ class Recorder(Watcher):
             follow_rules(patches, self._rules.plain_functions)
         self.enter_until(patches)
 
-    def __torch_dispatch__(
-        self, func: Operator, types: Any, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if types and any(map(ranks.is_distributed, types)):
-            self._has_seen_shards = True
-            return NotImplemented  # it comes back with this rank's parts
-        if self._has_seen_shards and ranks.fake_mode() is not None:
-            return func(*args, **kwargs)
-        if self._table_version != table.version:
-            self._ops, self._table_version = {}, table.version
-        op = self._ops.get(func) or self._learn(func)
-        if op is None:  # an op that takes functions, such as torch.cond
-            self.unknown_launch(f"higher_order::{func.name()}")
-            return func(*args, **kwargs)
-        schema = op.schema
-        if schema.is_composite and schema.name not in self.ruled:  # only inference mode lets these through whole
-            with self, internals.as_outside_the_mode(func, views=True):
-                return composites.run_whole(func, args, kwargs)
-        if self.shape_mode and schema.is_view and self._is_plain_view(func, op, args[0]):
-            # Half of all ops are such views. They cost nothing, and need no signature.
-            result = func(*args, **kwargs)
-            self.shape_mode.made.add(result)
-            return result
-        key, tensors = meta_ops.signed(args, kwargs)
-        if self.shape_mode:
-            result = self.shape_mode.run_signed(func, op, key, tensors, args, kwargs)
-        elif op.entry is None or op.entry.kernel.name in _MADE_OF_OPS:
-            with internals.as_outside_the_mode(func, views=False):
-                result = self._run_for_real(func, op, key, tensors, args, kwargs)
-        else:
-            result = self._run_for_real(func, op, key, tensors, args, kwargs)
-        if self.memory and not schema.is_view:
-            self.memory.see(result)
-        if self._thread.hidden:
-            self._hidden_work += op.entry is not None and not op.entry.kernel.free
-        elif schema.name in self.ruled:
-            self._book_by_rule(schema.name, args, kwargs, result)
-        elif not schema.is_view or func is _LIFT:
-            self._opaque.see(op, tensors, args, kwargs, result)
-            priced = self._prices.of_op(func, op, key, args, kwargs, result)
-            if priced is None:
-                self.unknown_launch(schema.name)
-            self.books.op(op, priced or FREE, tensors, args, kwargs, result)
-        return result
-
-    def _is_plain_view(self, func: Operator, op: OpInfo, base: object) -> bool:
-        is_meta = isinstance(base, torch.Tensor) and base.is_meta  # the conjugate of a number is a view too
-        return is_meta and func is not _LIFT and not op.makes_sparse and op.schema.name not in self.ruled
-
-    def _run_for_real(
-        self, func: Operator, op: OpInfo, key: Hashable, tensors: list[torch.Tensor], args: Arguments, kwargs: Keywords
-    ) -> Any:
-        return self._mode.run_signed(func, op, key, tensors, args, kwargs) if self._mode else func(*args, **kwargs)
-
     def _stand_in_of(self, module: nn.Module) -> nn.Module:
         """For a module of the user's that the pass has reached through a global or a callback."""
         if self._stand_ins is None or self._mode is None or self.modules.known(module):
@@ -160,13 +86,6 @@ class Recorder(Watcher):
             tensors = itertools.chain(module.parameters(), module.buffers())
             is_the_users = self._stand_ins.has(module) or any(map(self._mode.is_foreign, tensors))
         return self._stand_ins.of(module) if is_the_users else module
-
-    def _learn(self, func: Operator) -> OpInfo | None:
-        if internals.is_higher_order(func):
-            return None
-        op = meta_ops.info(func)
-        self._used_rules.add(op.schema.name)
-        return self._ops.setdefault(func, op._replace(entry=self.forced.get(op.schema.name, op.entry)))
 
     def module(self, module: nn.Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         thread = self._thread
@@ -311,20 +230,11 @@ class Recorder(Watcher):
             self.unknown_launch(name)
             self._advice.setdefault(name, advice)
 
-    def unknown_launch(self, name: str) -> None:
-        if not self._thread.hidden and not self.phases.now()[1].is_ignored:
-            self.books.ledger.unsupported[name] += 1
-
     def _by_rule(self, name: str, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
         result = self._hide(run, lambda: None)
         self._opaque.filled(tensors_in((args, kwargs, result)))
         self._book_by_rule(name, args, kwargs, result)
         return result
-
-    def _book_by_rule(self, name: str, args: Arguments, kwargs: Keywords, result: object) -> None:
-        self._used_rules.add(name)
-        amounts = self._rules.charges(name, args, kwargs, result)
-        self.books.kernel(name, Charges(amounts, [], macs=amounts[0].flops), tensors_in((args, kwargs)), result)
 
     def _hide(self, run: Callable[[], Any], book_unfinished: Callable[[], Any]) -> Any:
         thread, work = self._thread, self._hidden_work
@@ -347,10 +257,6 @@ class Recorder(Watcher):
 
     def reset(self) -> None:
         self.books = Books(self.options, self.phases)
-
-    def _place(self) -> str:
-        node = internals.current_node()
-        return str(node.name()) if node else f"compiled code in {self.phases.now()[1].module or 'the model'}"
 
     def _unwatched(self, thing: object) -> None:
         if threading.get_ident() != self._home and self.modules.owns(thing):
