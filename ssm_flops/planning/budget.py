@@ -13,12 +13,13 @@ from ..profiles.utilisation import peak_for
 from ..report import Report
 from ..report.layout import notes
 from ..report.report import SCHEMA
-from ..sources.counting import name_of, with_source
+from ..sources.counting import with_source
+from ..sources.names import name_of
 from ..sources.opening import Source
 from ..sources.settings import Settings
 
 if TYPE_CHECKING:
-    from ..sources.counting import Given
+    from ..sources.opening import Given
 
 _MANY_TOKENS = 2**19  # in a batch so large that the activations make the peak, and not the gradients
 _WIDTHS = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}

@@ -16,7 +16,8 @@ from ..report import Report
 from ..report.formats import Document, Math, Table
 from ..report.layout import convention_sentence, notes
 from ..report.report import SCHEMA
-from ..sources.counting import name_of, with_source
+from ..sources.counting import with_source
+from ..sources.names import name_of
 from ..sources.opening import Source
 from ..sources.settings import Settings
 from . import curves
@@ -24,7 +25,7 @@ from .curves import Curve
 from .fitting import LENGTH, SIDE, Fit, Fitter, Regime
 
 if TYPE_CHECKING:
-    from ..sources.counting import Given
+    from ..sources.opening import Given
 
 _FARTHEST = 2**62
 _MEANINGS = {"L": "the number of tokens", "S": "the side of the image in pixels"}

@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..core.errors import InputError, SsmFlopsError, about, unknown_name
+from ..core.errors import InputError, about, unknown_name
 from ..report import Report
 from ..report.comparison import Comparison
 from .isolation import isolated
-from .names import labels_of, split_name
-from .opening import Script, Source, locate
-from .saved import require_one_convention, saved_reports
-from .settings import Length, Settings, Size, flag, lengths, sizes
+from .names import Entry, entries_of, name_of
+from .opening import Source, locate
+from .settings import Length, Settings, Size, lengths, sizes
+from .sweep import Progress, sweep
 
 if TYPE_CHECKING:
-    from torch import nn
-
-    Given = str | os.PathLike[str] | nn.Module | Script
+    from .opening import Given
 
 Result = TypeVar("Result")
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
-
-# If no source takes one of these, the count is not the one that was asked for, so a remark is not enough.
-_DECISIVE = {
-    "size": "--size does not apply to this model; use --seq-len",
-    "seq_len": "--seq-len does not apply to this model; use --size",
-    "input_shape": "--input-shape applies only to a factory; use --size or --seq-len",
-    "cfg_options": "--cfg-options applies only to an mmengine or transformers config, or to timm",
-    "imports": "--import applies only to a source that runs code",
-}
 
 
 def count(source: Given, *, size: Size | None = None, seq_len: Length | None = None, **options: Any) -> Report:
@@ -77,7 +63,7 @@ def count(source: Given, *, size: Size | None = None, seq_len: Length | None = N
     settings = _settings(sizes(size, several=False), lengths(seq_len, several=False), options)
     if settings.size and settings.seq_len:
         raise InputError("give --size or --seq-len, not both")
-    reports = _comparison([_Entry(name_of(source), source, is_named=False)], settings, iter, keep_going=False).reports
+    reports = sweep([Entry(name_of(source), source, is_named=False)], settings, iter, keep_going=False).reports
     if len(reports) > 1:
         raise InputError(f"{name_of(source)}: it holds {len(reports)} reports; give it to compare")
     return reports[0]
@@ -112,7 +98,7 @@ def compare(
         [4905609984, 5911526400]
     """
     settings = _settings(sizes(size, several=True), lengths(seq_len, several=True), options)
-    return _comparison(_named(sources), settings, progress, keep_going=keep_going)
+    return sweep(entries_of(sources), settings, progress, keep_going=keep_going)
 
 
 def with_source(source: Given, options: Mapping[str, Any], work: Callable[[Source, Settings], Result]) -> Result:
@@ -136,118 +122,3 @@ def _settings(size: list[tuple[int, ...]], seq_len: list[int], options: Mapping[
         if name not in known:
             raise unknown_name("option", name, known)
     return Settings(size, seq_len, **options)
-
-
-def name_of(source: Given) -> str:
-    if isinstance(source, Script):
-        return source.file
-    return os.fspath(source) if isinstance(source, (str, os.PathLike)) else type(source).__name__
-
-
-class _Entry(NamedTuple):
-    name: str
-    source: Given
-    is_named: bool  # by the user
-
-
-def _named(sources: Mapping[str, Given] | Iterable[Given]) -> list[_Entry]:
-    if isinstance(sources, (str, os.PathLike)) or not isinstance(sources, Iterable) or hasattr(sources, "forward"):
-        raise InputError("compare() takes a list or a dict of sources; for one source, use count()")
-    if isinstance(sources, Mapping):
-        found = {str(name): _Entry(str(name), source, is_named=True) for name, source in sources.items()}
-    else:
-        found = {}
-        for given in sources:
-            chosen, source = split_name(given) if isinstance(given, str) else (None, given)
-            name, number = chosen or name_of(source), 1
-            while name in found and found[name].source != source:  # two models of one class
-                number += 1
-                name = f"{chosen or name_of(source)} ({number})"
-            found[name] = _Entry(name, source, is_named=chosen is not None)
-    if not found:
-        raise InputError("there is no source to compare")
-    return list(found.values())
-
-
-class _Counted(NamedTuple):
-    reports: list[Report]
-    unused: list[str]  # the options that the source does not take
-    is_saved: bool = False
-
-
-def _comparison(entries: Sequence[_Entry], settings: Settings, progress: Progress, *, keep_going: bool) -> Comparison:
-    failed: dict[str, SsmFlopsError] = {}
-
-    @contextlib.contextmanager
-    def attempt(entry: _Entry) -> Iterator[None]:
-        is_spelled = entry.is_named and isinstance(entry.source, str) and keep_going
-        try:
-            with about(f"{entry.name}={entry.source}" if is_spelled else entry.name):
-                yield
-        except SsmFlopsError as error:
-            if not keep_going:
-                raise
-            failed[entry.name] = error
-
-    jobs, counted = [], {}
-    for entry in entries:  # all first, so that a mistyped name is told at once
-        with attempt(entry):
-            jobs.append((entry, _job(entry, settings)))
-    for entry, job in progress(jobs):
-        with attempt(entry):
-            counted[entry.name] = job()
-    if not counted:
-        first = next(iter(failed.values()))
-        raise type(first)("; ".join(map(str, failed.values()))) from first.__cause__
-    for option, message in _DECISIVE.items():
-        if not failed and all(option in each.unused for each in counted.values()):
-            raise InputError(f"{entries[0].name}: {message}")
-    reports = [report for each in counted.values() for report in each.reports]
-    if any(each.is_saved for each in counted.values()):
-        require_one_convention(reports)
-    names: list[str] = []
-    for entry in entries:
-        names += [entry.name] if entry.name in failed else [each.name for each in counted[entry.name].reports]
-    chosen = {entry.name for entry in entries if entry.is_named}
-    return Comparison(reports, failed, labels_of(dict.fromkeys(names), {*chosen, *failed}))
-
-
-def _job(entry: _Entry, settings: Settings) -> Callable[[], _Counted]:
-    if saved := saved_reports(entry.source):
-        return functools.partial(_reopened, entry, saved, settings)
-    open_source, runs_code = locate(entry.source, settings)
-    work = functools.partial(_counted, entry.name, open_source, settings)
-    return functools.partial(isolated, work) if runs_code else work
-
-
-def _reopened(entry: _Entry, saved: list[Report], settings: Settings) -> _Counted:
-    """A file of one model goes by the entry's name, since two files often hold models of one class."""
-    is_one_model = len({report.name for report in saved}) == 1
-    reports = [dataclasses.replace(report, name=entry.name) if is_one_model else report for report in saved]
-    remarks = [f"It is a saved report, so {flag(option)} was not used." for option in settings.given()]
-    reports = [dataclasses.replace(report, assumptions=[*report.assumptions, *remarks]) for report in reports]
-    if settings.strict:
-        reports = [report.require_complete() for report in reports]
-    return _Counted(reports, [], is_saved=True)
-
-
-def _counted(name: str, open_source: Callable[[], Source], settings: Settings) -> _Counted:
-    source, reports = open_source(), []
-    for request in settings.requests(source.takes):
-        if 0 in (*(request.size or ()), request.seq_len):
-            raise InputError("the size or length is 0; it must be at least 1")
-        if request.decode and (request.size or "seq_len" not in source.takes):
-            raise InputError("--decode applies only to language models")
-        report = source.count(request)
-        reports.append(report.require_complete() if settings.strict else report)
-    unused = [option for option in settings.given() if option not in source.takes]
-    remarked = [option for option in unused if not _has_other_axis(option, settings, source)]
-    remarks = [f"{flag(option)} does not apply to this source, and was not used." for option in remarked]
-    reports = [dataclasses.replace(each, name=name, assumptions=[*each.assumptions, *remarks]) for each in reports]
-    return _Counted(reports, unused)
-
-
-def _has_other_axis(option: str, settings: Settings, source: Source) -> bool:
-    """In a table of image and language models, each has its own columns."""
-    other = {"size": "seq_len", "seq_len": "size"}.get(option)
-    return other is not None and other in source.takes and other in settings.given()

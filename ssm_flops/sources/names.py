@@ -5,14 +5,49 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.errors import InputError
-from .opening import FACTORY
+from .opening import FACTORY, Script
+
+if TYPE_CHECKING:
+    from .opening import Given
 
 _SUFFIX = re.compile(r"\.(json|py|pth?|bin|ckpt|safetensors)$")
 _SAYS_NOTHING = re.compile(r"config|(pytorch_)?models?|net|checkpoint|best|last|(build|create|get|make)(_model)?")
+
+
+def name_of(source: Given) -> str:
+    if isinstance(source, Script):
+        return source.file
+    return os.fspath(source) if isinstance(source, (str, os.PathLike)) else type(source).__name__
+
+
+class Entry(NamedTuple):
+    name: str
+    source: Given
+    is_named: bool  # by the user
+
+
+def entries_of(sources: Mapping[str, Given] | Iterable[Given]) -> list[Entry]:
+    if isinstance(sources, (str, os.PathLike)) or not isinstance(sources, Iterable) or hasattr(sources, "forward"):
+        raise InputError("compare() takes a list or a dict of sources; for one source, use count()")
+    if isinstance(sources, Mapping):
+        found = {str(name): Entry(str(name), source, is_named=True) for name, source in sources.items()}
+    else:
+        found = {}
+        for given in sources:
+            chosen, source = split_name(given) if isinstance(given, str) else (None, given)
+            name, number = chosen or name_of(source), 1
+            while name in found and found[name].source != source:  # two models of one class
+                number += 1
+                name = f"{chosen or name_of(source)} ({number})"
+            found[name] = Entry(name, source, is_named=chosen is not None)
+    if not found:
+        raise InputError("there is no source to compare")
+    return list(found.values())
 
 
 def split_name(text: str) -> tuple[str | None, str]:

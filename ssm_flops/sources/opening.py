@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..checkpoints.families import Model, UnknownFamilyError
 from ..checkpoints.files import SUFFIXES, read_checkpoint, read_json, weight_files
@@ -37,6 +37,12 @@ class Script(NamedTuple):
 
     file: str
     arguments: Sequence[str]
+
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    Given = str | os.PathLike[str] | nn.Module | Script
 
 
 class Located(NamedTuple):

@@ -1,0 +1,113 @@
+"""Counts each source at each size or length, and gathers the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..core.errors import InputError, SsmFlopsError, about
+from ..report import Report
+from ..report.comparison import Comparison
+from .isolation import isolated
+from .names import Entry, labels_of
+from .opening import Source, locate
+from .saved import require_one_convention, saved_reports
+from .settings import Settings, flag
+
+Progress = Callable[[Sequence[Any]], Iterable[Any]]
+
+# If no source takes one of these, the count is not the one that was asked for, so a remark is not enough.
+_DECISIVE = {
+    "size": "--size does not apply to this model; use --seq-len",
+    "seq_len": "--seq-len does not apply to this model; use --size",
+    "input_shape": "--input-shape applies only to a factory; use --size or --seq-len",
+    "cfg_options": "--cfg-options applies only to an mmengine or transformers config, or to timm",
+    "imports": "--import applies only to a source that runs code",
+}
+
+
+class _Counted(NamedTuple):
+    reports: list[Report]
+    unused: list[str]  # the options that the source does not take
+    is_saved: bool = False
+
+
+def sweep(entries: Sequence[Entry], settings: Settings, progress: Progress, *, keep_going: bool) -> Comparison:
+    failed: dict[str, SsmFlopsError] = {}
+
+    @contextlib.contextmanager
+    def attempt(entry: Entry) -> Iterator[None]:
+        is_spelled = entry.is_named and isinstance(entry.source, str) and keep_going
+        try:
+            with about(f"{entry.name}={entry.source}" if is_spelled else entry.name):
+                yield
+        except SsmFlopsError as error:
+            if not keep_going:
+                raise
+            failed[entry.name] = error
+
+    jobs, counted = [], {}
+    for entry in entries:  # all first, so that a mistyped name is told at once
+        with attempt(entry):
+            jobs.append((entry, _job(entry, settings)))
+    for entry, job in progress(jobs):
+        with attempt(entry):
+            counted[entry.name] = job()
+    if not counted:
+        first = next(iter(failed.values()))
+        raise type(first)("; ".join(map(str, failed.values()))) from first.__cause__
+    for option, message in _DECISIVE.items():
+        if not failed and all(option in each.unused for each in counted.values()):
+            raise InputError(f"{entries[0].name}: {message}")
+    reports = [report for each in counted.values() for report in each.reports]
+    if any(each.is_saved for each in counted.values()):
+        require_one_convention(reports)
+    names: list[str] = []
+    for entry in entries:
+        names += [entry.name] if entry.name in failed else [each.name for each in counted[entry.name].reports]
+    chosen = {entry.name for entry in entries if entry.is_named}
+    return Comparison(reports, failed, labels_of(dict.fromkeys(names), {*chosen, *failed}))
+
+
+def _job(entry: Entry, settings: Settings) -> Callable[[], _Counted]:
+    if saved := saved_reports(entry.source):
+        return functools.partial(_reopened, entry, saved, settings)
+    open_source, runs_code = locate(entry.source, settings)
+    work = functools.partial(_counted, entry.name, open_source, settings)
+    return functools.partial(isolated, work) if runs_code else work
+
+
+def _reopened(entry: Entry, saved: list[Report], settings: Settings) -> _Counted:
+    """A file of one model goes by the entry's name, since two files often hold models of one class."""
+    is_one_model = len({report.name for report in saved}) == 1
+    reports = [dataclasses.replace(report, name=entry.name) if is_one_model else report for report in saved]
+    remarks = [f"It is a saved report, so {flag(option)} was not used." for option in settings.given()]
+    reports = [dataclasses.replace(report, assumptions=[*report.assumptions, *remarks]) for report in reports]
+    if settings.strict:
+        reports = [report.require_complete() for report in reports]
+    return _Counted(reports, [], is_saved=True)
+
+
+def _counted(name: str, open_source: Callable[[], Source], settings: Settings) -> _Counted:
+    source, reports = open_source(), []
+    for request in settings.requests(source.takes):
+        if 0 in (*(request.size or ()), request.seq_len):
+            raise InputError("the size or length is 0; it must be at least 1")
+        if request.decode and (request.size or "seq_len" not in source.takes):
+            raise InputError("--decode applies only to language models")
+        report = source.count(request)
+        reports.append(report.require_complete() if settings.strict else report)
+    unused = [option for option in settings.given() if option not in source.takes]
+    remarked = [option for option in unused if not _has_other_axis(option, settings, source)]
+    remarks = [f"{flag(option)} does not apply to this source, and was not used." for option in remarked]
+    reports = [dataclasses.replace(each, name=name, assumptions=[*each.assumptions, *remarks]) for each in reports]
+    return _Counted(reports, unused)
+
+
+def _has_other_axis(option: str, settings: Settings, source: Source) -> bool:
+    """In a table of image and language models, each has its own columns."""
+    other = {"size": "seq_len", "seq_len": "size"}.get(option)
+    return other is not None and other in source.takes and other in settings.given()
