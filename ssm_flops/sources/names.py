@@ -80,3 +80,18 @@ def labels_of(names: Iterable[str], chosen: set[str]) -> dict[str, str]:
     short = {name: name if name in chosen else _short(name) for name in names}
     uses = Counter(short.values())
     return {name: label if uses[label] == 1 else name for name, label in short.items()}
+
+
+def told_apart(rows: Mapping[str, list[str]], chosen: set[str]) -> dict[tuple[str, str], str]:
+    """New names, by source and old name, for the rows of a saved table that another source has too.
+
+    ``rows`` has the names of each source's rows. The new name ends in that of the source, as in ``Ours (before)``.
+    """
+    uses = Counter(name for own in rows.values() for name in set(own))
+    sources = labels_of(rows, chosen)
+    return {
+        (source, name): f"{label} ({sources[source]})"
+        for source, own in rows.items()
+        for name, label in labels_of(own, chosen).items()
+        if uses[name] > 1 and name != source
+    }

@@ -12,7 +12,7 @@ from ..core.errors import InputError, SsmFlopsError, about
 from ..report import Report
 from ..report.comparison import Comparison
 from .isolation import isolated
-from .names import Entry, labels_of
+from .names import Entry, labels_of, told_apart
 from .opening import Source, locate
 from .saved import require_one_convention, saved_reports
 from .settings import Settings, flag
@@ -62,14 +62,23 @@ def sweep(entries: Sequence[Entry], settings: Settings, progress: Progress, *, k
     for option, message in _DECISIVE.items():
         if not failed and all(option in each.unused for each in counted.values()):
             raise InputError(f"{entries[0].name}: {message}")
-    reports = [report for each in counted.values() for report in each.reports]
-    if any(each.is_saved for each in counted.values()):
-        require_one_convention(reports)
-    names: list[str] = []
-    for entry in entries:
-        names += [entry.name] if entry.name in failed else [each.name for each in counted[entry.name].reports]
-    chosen = {entry.name for entry in entries if entry.is_named}
-    return Comparison(reports, failed, labels_of(dict.fromkeys(names), {*chosen, *failed}))
+    table = _table(entries, {name: each.reports for name, each in counted.items()}, failed)
+    if any(each.is_saved for each in counted.values()):  # the others share their settings
+        require_one_convention(table.reports)
+    return table
+
+
+def _table(entries: Sequence[Entry], counted: dict[str, list[Report]], failed: dict[str, SsmFlopsError]) -> Comparison:
+    chosen = {entry.name for entry in entries if entry.is_named} | failed.keys()
+    rows = {entry.name: [each.name for each in counted.get(entry.name, [])] or [entry.name] for entry in entries}
+    renamed = told_apart(rows, chosen)
+    reports = [
+        dataclasses.replace(report, name=renamed.get((source, report.name), report.name))
+        for source, own in counted.items()
+        for report in own
+    ]
+    names = dict.fromkeys(renamed.get((source, name), name) for source, own in rows.items() for name in own)
+    return Comparison(reports, failed, labels_of(names, {*chosen, *renamed.values()}))
 
 
 def _job(entry: Entry, settings: Settings) -> Callable[[], _Counted]:
@@ -85,10 +94,13 @@ def _reopened(entry: Entry, saved: list[Report], settings: Settings) -> _Counted
     is_one_model = len({report.name for report in saved}) == 1
     reports = [dataclasses.replace(report, name=entry.name) if is_one_model else report for report in saved]
     remarks = [f"It is a saved report, so {flag(option)} was not used." for option in settings.given()]
-    reports = [dataclasses.replace(report, assumptions=[*report.assumptions, *remarks]) for report in reports]
+    return _Counted([_finished(report, remarks, settings) for report in reports], [], is_saved=True)
+
+
+def _finished(report: Report, remarks: list[str], settings: Settings) -> Report:
     if settings.strict:
-        reports = [report.require_complete() for report in reports]
-    return _Counted(reports, [], is_saved=True)
+        report.require_complete()
+    return dataclasses.replace(report, assumptions=[*report.assumptions, *remarks])
 
 
 def _counted(name: str, open_source: Callable[[], Source], settings: Settings) -> _Counted:
@@ -98,13 +110,11 @@ def _counted(name: str, open_source: Callable[[], Source], settings: Settings) -
             raise InputError("the size or length is 0; it must be at least 1")
         if request.decode and (request.size or "seq_len" not in source.takes):
             raise InputError("--decode applies only to language models")
-        report = source.count(request)
-        reports.append(report.require_complete() if settings.strict else report)
+        reports.append(source.count(request))
     unused = [option for option in settings.given() if option not in source.takes]
     remarked = [option for option in unused if not _has_other_axis(option, settings, source)]
     remarks = [f"{flag(option)} does not apply to this source, and was not used." for option in remarked]
-    reports = [dataclasses.replace(each, name=name, assumptions=[*each.assumptions, *remarks]) for each in reports]
-    return _Counted(reports, unused)
+    return _Counted([_finished(dataclasses.replace(each, name=name), remarks, settings) for each in reports], unused)
 
 
 def _has_other_axis(option: str, settings: Settings, source: Source) -> bool:

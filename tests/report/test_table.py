@@ -161,3 +161,13 @@ def test_a_full_disk():
     with open("/dev/full", "w") as full:
         done = subprocess.run([sys.executable, "-m", "ssm_flops", "presets"], stdout=full, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (2, b"ssm-flops: cannot write the output: No space left on device\n")
+
+
+def test_saved_tables_that_hold_the_same_name_keep_their_rows(tmp_path):
+    for name, source in ("before", "vim-small"), ("after", "vim-tiny"):
+        table = ssm_flops.compare({"Ours": source, f"Base {name}": "vmamba-tiny"})
+        (tmp_path / f"{name}.json").write_text(table.render("json"))
+    table = ssm_flops.compare([tmp_path / "before.json", tmp_path / "after.json", "Ours=vmamba-small"])
+    totals = {report.name: report.total for report in table.reports if "Ours" in report.name}
+    assert totals == {"Ours (before)": 5911526400, "Ours (after)": 1822858752, "Ours": 8715774720}
+    assert all(figure in table.render() for figure in ("5.91 G", "1.82 G", "8.72 G"))
