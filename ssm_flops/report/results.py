@@ -16,8 +16,10 @@ from ..core.errors import InputError, about
 
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 2**24
+_AS_ASCII = str.maketrans("−０１２３４５６７８９．％", "-0123456789.%")
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*(?:%|±.*)?")
-_WITH_COMMA = re.compile(r"[+-]?\d+,\d+\s*%?")
+_WITH_COMMA = re.compile(r"[+-]?\d+,\d+\s*%?(\s*±\s*\d+(,\d+)?\s*%?)?")
+_POINT_FOR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}\s*%?")
 
 
@@ -79,7 +81,7 @@ def _text(path: Path) -> str:
 def _rows(text: str, delimiter: str) -> list[list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [[" ".join(cell.replace("−", "-").split()) for cell in row] for row in reader]
+        rows = [[" ".join(cell.translate(_AS_ASCII).split()) for cell in row] for row in reader]
     except csv.Error as error:
         raise InputError(f"it cannot be read as CSV: {error}") from error
     return [row for row in rows if any(row)]
@@ -103,7 +105,7 @@ def _joined(rows: list[list[str]], at: int, known: Mapping[str, str]) -> Results
         if _key(row[at]) in known and any(row[len(header) :]):
             raise InputError(f"the row of {row[at]} is longer than the header; put quotes around a cell with a comma")
     kept = [index for index, title in enumerate(header) if title and index != at]
-    columns = [_with_decimal_points([_at(row, index) for row in body]) for index in kept]
+    columns = _with_decimal_points([[_at(row, index) for row in body] for index in kept])
     found: dict[str, list[str]] = {}
     for row, *cells in zip(body, *columns, strict=True):
         name = known.get(_key(row[at]))
@@ -125,8 +127,18 @@ def _header(above: list[list[str]], at: int) -> list[str]:
     return max(worded or candidates, key=lambda row: sum(map(bool, row)))
 
 
-def _with_decimal_points(column: list[str]) -> list[str]:
-    """80,5 becomes 80.5. A column with only the likes of 1,250 stays as it was typed."""
-    if all(map(_MAY_BE_THOUSANDS.fullmatch, filter(_WITH_COMMA.fullmatch, column))):
-        return column
-    return [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in column]
+def _with_decimal_points(columns: list[list[str]]) -> list[list[str]]:
+    """Where a sheet has decimal commas, 80,5 becomes 80.5 and 1.686 becomes 1686. A 1,250 does not tell that it has."""
+    cells = [cell for column in columns for cell in column]
+    if all(map(_MAY_BE_THOUSANDS.fullmatch, filter(_WITH_COMMA.fullmatch, cells))):
+        return columns
+    has_decimal_points = any("." in c and _NUMBER.fullmatch(c) and not _POINT_FOR_THOUSANDS.fullmatch(c) for c in cells)
+
+    def converted(cell: str) -> str:
+        if has_decimal_points and _MAY_BE_THOUSANDS.fullmatch(cell):
+            return cell
+        if _POINT_FOR_THOUSANDS.fullmatch(cell) and not has_decimal_points:
+            return cell.replace(".", "").replace(",", ".")
+        return cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell
+
+    return [list(map(converted, column)) for column in columns]

@@ -91,6 +91,23 @@ def test_results_that_are_unclear(text, said, tmp_path):
         read_results(str(path), NAMES).first_numbers()
 
 
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        (["80,5 ± 0,1", "1.686"], ["80.5 ± 0.1", "1686"]),
+        (["80,5", "1.686,25"], ["80.5", "1686.25"]),
+        (["80,5", "1,250"], ["80.5", "1.250"]),
+        (["80.5", "1.686"], ["80.5", "1.686"]),
+        (["80.5", "1,250"], ["80.5", "1,250"]),
+        (["80,5", "0.686"], ["80.5", "0.686"]),
+        (["８０．５", "−1"], ["80.5", "-1"]),
+    ],
+)
+def test_numbers_as_a_sheet_spells_them(typed, read, tmp_path):
+    (path := tmp_path / "results.csv").write_text(f"Model;Top-1;Speed\nVim-S;{';'.join(typed)}", encoding="utf-8")
+    assert read_results(str(path), NAMES).rows == {"Vim-S": read}
+
+
 def test_mangled_results_are_read_or_refused(tmp_path):
     rng, path, outcomes = random.Random(0), tmp_path / "results.csv", set()
     for _ in range(300):
