@@ -146,3 +146,11 @@ def test_a_folder_of_wrapped_weights_is_not_counted_as_its_base_model(refused, t
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     torch.save({"base_model.model.h.0.attn.c_attn.base_layer.weight": torch.ones(4, 4)}, tmp_path / "pytorch_model.bin")
     assert "PEFT" in refused("count", tmp_path)
+
+
+@pytest.mark.filterwarnings("error::ssm_flops.core.errors.AssumptionWarning")
+def test_what_the_prompt_assumes_is_not_warned_of_beside_the_report(tmp_path):
+    sizes = dict(n_layer=1, n_embd=8, n_head=2, n_positions=4, vocab_size=10)
+    (config := tmp_path / "config.json").write_text(json.dumps(dict(model_type="gpt2", **sizes)))
+    report = ssm_flops.count(config, decode=True, seq_len=8)
+    assert any("past the 4 positions" in sentence for sentence in report.assumptions)
