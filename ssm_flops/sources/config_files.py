@@ -10,6 +10,7 @@ from typing import Any
 
 from ..checkpoints.files import read_json
 from ..core.errors import InputError
+from .layer_counts import check_layer_counts
 
 _BASES = ("BASE", "_BASE_")  # as in the configs of Swin and detectron2
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # YAML 1.1 reads 1e-5 as text
@@ -31,6 +32,7 @@ class Config(dict[str, Any]):
 def load_config(path: str | Path, **changes: object) -> Config:
     """A YAML or JSON file, over the files that it names as its bases. ``changes`` replace its top-level keys."""
     config: Config = _converted({**_read(Path(path).expanduser(), ()), **changes})
+    check_layer_counts(config, may_be_negative=True)
     return config
 
 

@@ -25,6 +25,7 @@ from ..report import Report
 from ..runtime.blocks import Block
 from .handlers import rules_from
 from .importing import Importer
+from .layer_counts import check_layer_counts
 from .live import LiveModel, Sample, import_all
 from .openmmlab import infer, is_detector
 from .settings import Settings
@@ -126,6 +127,7 @@ def open_mmengine_config(file: Path, settings: Settings) -> Configured:
         config.merge_from_dict(_options(mmengine, settings.cfg_options))
         if not isinstance(config.get("model"), Mapping):
             raise InputError("it has no `model`, so it is not an mmengine config; for a factory, write file.py:name")
+        check_layer_counts({"model": config.model})
         custom = config.get("custom_imports") or {}
         mmengine.utils.import_modules_from_strings(custom.get("imports"), custom.get("allow_failed_imports", False))
         import_all(importer, settings.imports)

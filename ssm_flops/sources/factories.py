@@ -24,6 +24,7 @@ from ..standins.models import StandIns
 from . import config_files, inputs
 from .decoding import next_token
 from .importing import Importer
+from .layer_counts import check_keywords, check_layer_counts
 from .live import LiveModel, Sample, import_all
 from .settings import Settings
 from .users_code import users_code
@@ -77,6 +78,7 @@ def open_factory(where: str, expression: str, settings: Settings) -> Built:
         code = compile(expression, "<factory>", "eval")
     except SyntaxError as error:
         raise InputError(f"a factory is a Python expression, as build(768, norm='rms'), but: {error.msg}") from error
+    check_keywords(expression)
     importer, first = Importer(file), next(iter(code.co_names), "")
     with users_code():
         import_all(importer, settings.imports)
@@ -116,6 +118,7 @@ class Timm(LiveModel):
 
     def sample(self, request: Request) -> Sample:
         timm, options = import_extra("timm"), config_files.changes(self._settings.cfg_options)
+        check_layer_counts(options)
         if not timm.is_model(self._name):
             close = unknown_name("timm model", self._name, timm.list_models())
             raise InputError(str(close).partition(" Choose from")[0])
