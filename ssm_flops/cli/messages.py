@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from ..report.formats import printable
@@ -19,10 +20,34 @@ def warn_beside_csv(notes: Mapping[str, Sequence[str]], format: str) -> None:
             print(f"{title}: {printable(line)}", file=sys.stderr)
 
 
-def with_progress(jobs: Sequence[Job]) -> Iterable[Job]:
-    if len(jobs) < 2 or not sys.stderr.isatty():
-        return jobs
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function that takes how much is done. The bar is shown on a terminal only, and leaves nothing behind."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich import progress
     from rich.console import Console
-    from rich.progress import track
 
-    return track(jobs, "Counting", console=Console(stderr=True), transient=True)
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        title,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        # A source's forked process must not write through the console, whose lock it may have copied as held.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with bar:
+        task = bar.add_task(title, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+def with_progress(jobs: Sequence[Job]) -> Iterator[Job]:
+    with progress_bar("Counting", len(jobs)) as tell:
+        for done, job in enumerate(jobs):
+            tell(done)
+            yield job

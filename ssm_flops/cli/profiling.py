@@ -10,9 +10,9 @@ from ..core.errors import InputError, about
 from ..profiles.chrome import trace_files
 from ..profiles.roofline import plot_roofline
 from ..profiles.summary import document, job, summary
-from ..profiles.trace import AnalyzedTrace
+from ..profiles.trace import AnalyzedTrace, analyzed_file
 from ..report.counts import require_nothing_in
-from .messages import warn_beside_csv, with_progress
+from .messages import progress_bar, warn_beside_csv
 
 
 def profile(flags: Namespace) -> str:
@@ -20,9 +20,9 @@ def profile(flags: Namespace) -> str:
     with about(flags.trace):
         files = trace_files(path) if path.is_dir() else [path]
     ranks: dict[str, AnalyzedTrace] = {}
-    for file in with_progress(files):
-        with about(str(file)):
-            trace = AnalyzedTrace.from_file(file, causal=flags.causal, scan=flags.scan)
+    for number, file in enumerate(files, 1):
+        with about(str(file)), progress_bar(f"Reading {number} of {len(files)}", file.stat().st_size) as tell:
+            trace = analyzed_file(file, flags.causal, flags.scan, tell)
             label = file.name if trace.rank is None else str(trace.rank)
             if label in ranks:
                 raise InputError(f"a second trace of rank {label}; keep one recording of each rank in the folder")

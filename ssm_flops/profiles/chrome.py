@@ -7,6 +7,7 @@ import gzip
 import json
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ _REMEDY = "write one with torch.profiler's export_chrome_trace"
 class _Margins:
     """A reader that keeps the start and the end of the file, where the keys other than the events are."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, on_read: Callable[[], object]) -> None:
+        self._on_read = on_read
         self._file, self.head, self._last = file, b"", [b"", b""]
         self._bounds, self.has_ended = Bounds(), False
 
@@ -32,6 +34,7 @@ class _Margins:
         chunk: bytes = self._file.read(size and max(size, self._bounds.unbroken))
         self.has_ended = bool(size) and not chunk
         if chunk:
+            self._on_read()
             self._bounds.check(chunk)
             self.head, self._last = self.head or chunk, [self._last[1], chunk]
         return chunk
@@ -53,11 +56,17 @@ def trace_files(folder: Path) -> list[Path]:
     return found
 
 
-def read_trace(path: Path) -> Timeline:
+def read_trace(path: Path, tell: Callable[[int], object]) -> Timeline:
+    """``tell`` is given the number of bytes of the file that have been read so far."""
     with path.open("rb") as raw:
         is_gzipped = raw.peek(2)[:2] == b"\x1f\x8b"
+
+        def on_read() -> None:
+            if raw.seekable():  # a pipe has no position
+                tell(raw.tell())
+
         try:
-            return _read(gzip.GzipFile(fileobj=raw) if is_gzipped else raw)
+            return _read(gzip.GzipFile(fileobj=raw) if is_gzipped else raw, on_read)
         except (EOFError, ijson.JSONError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
             cause = str(error).partition("\n")[0]
             if isinstance(error, EOFError) or "premature" in cause or "Incomplete" in cause:
@@ -65,7 +74,7 @@ def read_trace(path: Path) -> Timeline:
             raise InputError(f"the trace is damaged ({cause}); export or copy it again") from error
 
 
-def _read(file: Any) -> Timeline:
+def _read(file: Any, on_read: Callable[[], object]) -> Timeline:
     if file.peek(3)[:3] == codecs.BOM_UTF8:
         file.read(3)
     start = file.peek(4096).lstrip()[:64]
@@ -77,7 +86,7 @@ def _read(file: Any) -> Timeline:
         raise InputError("the file is in UTF-16; save the trace as UTF-8")
     if start[:1] not in b"{[":
         raise InputError(f"not a trace: the file is not JSON; {_REMEDY}")
-    reader = _Margins(file)
+    reader = _Margins(file, on_read)
     prefix = "item" if start[:1] == b"[" else "traceEvents.item"
     try:
         timeline = Timeline().read(ijson.items(reader, prefix, use_float=True, buf_size=_CHUNK))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,7 +109,7 @@ class AnalyzedTrace:
             causal: Attention costs the pairs that it keeps under ``"masked"``, and all of them under ``"dense"``.
             scan: The algorithm that scans are priced by, ``"parallel"`` or ``"naive"``.
         """
-        return _analyzed(read_trace(Path(path)), Options("torch", scan, causal), None)
+        return analyzed_file(Path(path), causal, scan, tell=lambda done: None)
 
     @property
     def forward(self) -> int:
@@ -149,6 +149,11 @@ def utilisation(trace: AnalyzedTrace, peaks: Peaks | None, *, with_recompute: bo
             cap = 2 * trace.forward / trace.backward
     work = {dtype: forward[dtype] + cap * backward[dtype] for dtype in (*forward, *backward)}
     return share_of_peak(work, peaks_of(trace.device) if peaks is None else peaks, trace.total_time_s * trace.devices)
+
+
+def analyzed_file(path: Path, causal: str, scan: str, tell: Callable[[int], object]) -> AnalyzedTrace:
+    """``tell`` is given the number of bytes that have been read so far."""
+    return _analyzed(read_trace(path, tell), Options("torch", scan, causal), None)
 
 
 def _analyzed(timeline: Timeline, options: Options, torch: Any) -> AnalyzedTrace:
