@@ -83,15 +83,16 @@ def _from_data(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     """torch would read the memory of the tensors in a list."""
 
     def stacked(data: Any) -> torch.Tensor:
-        return (
-            torch.stack([stacked(each) for each in data]) if isinstance(data, (list, tuple)) else make(data).squeeze()
-        )
+        if isinstance(data, (list, tuple)):
+            return torch.stack([stacked(each) for each in data])
+        return torch.as_tensor(data).detach().squeeze()
 
     def call(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if isinstance(data, torch.Tensor):  # it would be moved to the CPU
             kwargs.pop("device", None)
         elif isinstance(data, (list, tuple)) and tensors_in(data):
-            return make(stacked(data), *args, **{name: value for name, value in kwargs.items() if name != "device"})
+            whole = torch.as_tensor(stacked(data), dtype=args[0] if args else kwargs.get("dtype"))
+            return whole.requires_grad_(kwargs.get("requires_grad", False))
         return make(data, *args, **kwargs)
 
     return call

@@ -43,11 +43,13 @@ ORDINARY = {
 }
 
 
+@pytest.mark.filterwarnings("error:To copy construct")
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_code(name):
     model = Apply(lambda x, lengths: ORDINARY[name](x, lengths) @ torch.ones(8, 8))
+    event = torch.cuda.Event
     assert analyze(model, (torch.randn(4, 8), torch.tensor([1, 4])), strict=True).total == 256
-    assert type(torch.cuda.Event).__name__ == "type"
+    assert torch.cuda.Event is event
 
 
 @pytest.mark.needs("torch>=2.4")
