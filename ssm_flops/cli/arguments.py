@@ -46,7 +46,7 @@ def _rules(parser: argparse.ArgumentParser, causal: str) -> None:
 def _output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="fail if anything is not counted")
     parser.add_argument("--traceback", action="store_true", help="show the whole traceback of an error")
-    parser.add_argument("--format", choices=FORMATS, default="text")
+    parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
 
 
 def _convention(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def _shapes(parser: argparse.ArgumentParser) -> None:
 
 
 def _counting(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch", type=_typed(quantities.positive), default=1, metavar="N")
+    parser.add_argument("--batch", type=_typed(quantities.positive), default=1, metavar="N", help="default: 1")
     _convention(parser)
     step = parser.add_mutually_exclusive_group()
     step.add_argument("--backward", action="store_true", help="count a training step")
@@ -125,8 +125,15 @@ def parser() -> Parser:
     compare.add_argument("sources", nargs="+", metavar="[NAME=]source", help=f"a saved report; {_SOURCE}")
     compare.add_argument("--with", dest="results", metavar="CSV", help="your own columns, joined by the models' names")
     compare.add_argument("--unit", type=_typed(checked_unit), metavar="G", help="of every count: k, M, G, T, P or E")
-    compare.add_argument("--size", type=_typed(quantities.size), nargs="+", action="extend", metavar="HxW")
-    compare.add_argument("--seq-len", nargs="+", action="extend", metavar="N")
+    compare.add_argument(
+        "--size",
+        type=_typed(quantities.size),
+        nargs="+",
+        action="extend",
+        metavar="HxW",
+        help="of the image models: 224 512x2048",
+    )
+    compare.add_argument("--seq-len", nargs="+", action="extend", metavar="N", help="of the language models: 512 8k")
     compare.add_argument(
         "--plot", metavar="FILE", help="draw the scaling curves, or with --with the Pareto front, as .png, .pdf or .svg"
     )
