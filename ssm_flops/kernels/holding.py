@@ -90,7 +90,9 @@ def _delta_rule(call: Call) -> Held:
     keys, values, states = B * L * H * N * width, B * L * H * P * width, B * chunks.count(L, Q) * H * N * P * width
     kept = (1 + is_per_channel) * B * L * H * Q * width + decays + normalised
     forward = (1 + is_per_channel) * keys + 2 * values + states
-    backward = (1 + 6 * is_per_channel) * keys + 3 * values + 2 * states
+    backward = keys + 3 * values + 2 * states
+    if is_per_channel:  # the gradients of the queries, keys, decays and two matrices of pairs are in float32
+        backward += B * L * H * (3 * N + 2 * Q) * _FLOAT - min(keys, values)
     return Held(kept, forward, backward, unsaved=("g", "q", "k") if normalises else ("g",))
 
 

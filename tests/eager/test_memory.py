@@ -76,6 +76,7 @@ def test_a_fallback_holds_what_the_fused_kernel_does():
 
 def test_the_table_against_the_kernels_own_code():
     """transformers' fallbacks go by the table. The packages' Functions allocate for themselves."""
+    from transformers.models.glm5_next import modeling_glm5_next
     from transformers.models.mamba2 import modeling_mamba2
     from transformers.models.qwen3_next import modeling_qwen3_next
 
@@ -88,7 +89,7 @@ def test_the_table_against_the_kernels_own_code():
 
     with pytest.MonkeyPatch.context() as patch, ssm_flops.shape_only():
         patch.setattr(transformers.CONFIG_MAPPING, "_extra_content", {})
-        from fla.ops import chunk_gated_delta_rule
+        from fla.ops import chunk_gated_delta_rule, chunk_kda
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
         pairs = [
@@ -106,6 +107,13 @@ def test_the_table_against_the_kernels_own_code():
             ),
         ]
         pairs.append((*pairs[-1][:2], [*[(2, 2048, 8, 64)] * 2, (2, 2048, 8, 256), (2, 2048, 8), (2, 2048, 8)]))
+        pairs.append(
+            (
+                lambda *given: chunk_kda(*given, use_qk_l2norm_in_kernel=True)[0],
+                lambda *given: modeling_glm5_next.chunk_kimi_delta_attention(*given, use_qk_l2norm_in_kernel=True)[0],
+                [*[(1, 1500, 6, 32)] * 2, (1, 1500, 6, 96), (1, 1500, 6, 32), (1, 1500, 6)],
+            )
+        )
         for own_code, fallback, shapes in pairs:
             assert memory(fallback, *shapes) == pytest.approx(memory(own_code, *shapes), rel=0.05)
 
