@@ -18,6 +18,8 @@ from .walk import Walk, is_buffer
 
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _MIXER = r"layers\.\d+\.mixer\.A_log"
+_TYING = ("tie_embeddings", "tie_word_embeddings")
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 _LONGEST_KEY = 1000
 _NO_ACTIVATIONS = "Weights alone do not show the activations or the peak; for those, count the model's code or config."
 
@@ -60,10 +62,14 @@ class Model:
         self.name, self.settings = name, checkpoint.settings
         self.family, self.prefix = _recognise(tensors)
         self.takes = {self.family.axis}  # and whatever a walk asks for, which depends on the layers that it meets
-        self.own = {
-            self.family.rename(k[len(self.prefix) :]): v for k, v in tensors.items() if k.startswith(self.prefix)
-        }
+        self.own = {self._own_key(key): stored for key, stored in tensors.items() if key.startswith(self.prefix)}
+        implied = (without_wrappers(f"{module[:_LONGEST_KEY]}.weight") for module in checkpoint.modules)
+        self.implied = [self._own_key(key) for key in implied if key.startswith(self.prefix)]
+        self.has_adapter = checkpoint.has_adapter
         self.beside = [key for key in tensors if not key.startswith(self.prefix) and not is_buffer(key)]
+
+    def _own_key(self, key: str) -> str:
+        return self.family.rename(key.removeprefix(self.prefix))
 
     def count(self, request: Request) -> Report:
         model = Walk({key: stored.spec for key, stored in self.own.items()}, self.settings, request)
@@ -77,7 +83,11 @@ class Model:
         self.takes |= model.asked
         ledger = model.ledger
         ledger.unsupported.update(key.partition(".")[0] for key in self.beside)
-        ledger.unsupported.update(re.sub(r"(?<![^.])\d+(?=\.)", "*", key) for key in model.unused)
+        ledger.unsupported.update(_INDEX.sub("*", key) for key in model.unused)
+        lacking = partial.left_out(self.implied, model)
+        ledger.unsupported.update(f"the layers whose {_INDEX.sub('*', key)} the file lacks" for key in lacking)
+        if self.has_adapter:
+            ledger.unsupported[partial.ADAPTER_BESIDE] = 1
         if self.beside:
             ledger.assume(
                 f"Only {self.prefix.rstrip('.')} is counted, in the parameters too (--config counts the rest)."
@@ -89,15 +99,25 @@ class Model:
         if request.memory:
             ledger.assume(_NO_ACTIVATIONS)
         weights = self._weights()
+        if self._may_be_tied():
+            ledger.assume("The file cannot show whether lm_head is tied to the embedding; both count as parameters.")
         report = ledger.report(self.name, model.input, [(module, spec.numel) for module, spec in weights])
         if request.memory:
             report = _with_memory(report, weights, request)
         return dataclasses.replace(report, state_bytes=model.state_bytes) if request.decode else report
 
+    def _may_be_tied(self) -> bool:
+        """Joining a distributed checkpoint, or converting one to safetensors, stores a tied weight twice."""
+        head = self.own.get("lm_head.weight")
+        if head is None or any(name in self.settings for name in _TYING):
+            return False
+        tables = [self.own[key] for key in language.EMBEDDINGS if key in self.own]
+        return any(table.spec == head.spec and (head.identity is None or table != head) for table in tables)
+
     def _weights(self) -> list[tuple[str, TensorSpec]]:
         """Each with its module, and tied ones once."""
         seen: set[object] = set()
-        is_tied = any(self.settings.get(name) is True for name in ("tie_embeddings", "tie_word_embeddings"))
+        is_tied = any(self.settings.get(name) is True for name in _TYING)
         counted = []
         for key, (spec, identity) in sorted(self.own.items(), key=lambda item: _in_model_order(item[0])):
             if is_tied and key in (*language.EMBEDDINGS, "lm_head.weight"):

@@ -8,7 +8,7 @@ import mmap
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,11 @@ from .mistaken import refuse_trace
 from .pickles import Record, Stored
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "net", "params", "model_ema", "ema", "state_dict_ema")
+_WRAPPERS = (
+    *("model", "state_dict", "model_state_dict", "module", "net", "params"),
+    "app",  # as in torch's guide to distributed checkpoints
+    *("model_ema", "ema", "state_dict_ema"),
+)
 SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -42,13 +46,16 @@ _SAFETENSORS_DTYPES = {
 class Checkpoint(NamedTuple):
     tensors: dict[str, Stored]
     settings: dict[str, Any]  # what a stored config, or config.json, says
+    modules: Sequence[str] = ()  # a state dict names them all, even those whose weights were taken out of it
+    has_adapter: bool = False  # in other files beside it
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     file = _entry_file(path)
-    tensors, settings = _read_shards(file) if file.name.endswith(".index.json") else _read_file(file)
+    checkpoint = _read_shards(file) if file.name.endswith(".index.json") else _read_file(file)
     beside = file.with_name("config.json")
-    return Checkpoint(tensors, {**(_flat(read_json(beside)) if beside.is_file() else {}), **settings})
+    config = _flat(read_json(beside)) if beside.is_file() else {}
+    return checkpoint._replace(settings={**config, **checkpoint.settings}, has_adapter=partial.has_adapter(file.parent))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -203,7 +210,9 @@ def _unwrapped(content: Any) -> Checkpoint:
             paths = {"img_size": "config DATA IMG_SIZE", "input_size": "args input_size"}
             paths["forward_type"] = "config MODEL VSSM SSM_FORWARDTYPE"
             settings = {name: _field(content, path.split()) for name, path in paths.items()}
-            return Checkpoint(tensors, {name: value for name, value in settings.items() if value is not None})
+            stated = {name: value for name, value in settings.items() if value is not None}
+            modules = candidate.field("_metadata")
+            return Checkpoint(tensors, stated, list(modules) if isinstance(modules, Record) else ())
     raise InputError("the file holds no weights, at its top or under model, state_dict or model_ema")
 
 

@@ -21,6 +21,7 @@ def walk(model: Walk) -> None:
         length, model.input["decode"] = 1, True
     x = activation(model.request.batch, length, table.shape[1])
     mixers.layers(model, root, x)
+    _check_depth(model, len(model.stack(f"{root}layers")))
     if not root:
         return  # a backbone that was saved without its head
     if "lm_head" in model:
@@ -33,3 +34,9 @@ def walk(model: Walk) -> None:
     if logits != "none":
         tokens = activation(x.shape[0], x.shape[-1]) if logits == "last" else x
         model.emit("lm_head", "aten::linear", input=tokens, weight=table, bias=model.optional("lm_head.bias"))
+
+
+def _check_depth(model: Walk, held: int) -> None:
+    stated = model.stated("num_hidden_layers", "n_layer")
+    if isinstance(stated, int) and stated > held:
+        model.ledger.unsupported["the layers that config.json has and the file lacks"] = stated - held

@@ -1,9 +1,9 @@
-"""Checkpoints that hold part of a model: one rank's share, or an adapter. Each is refused with its remedy."""
+"""Checkpoints that hold part of a model: one rank's share, an adapter, or the layers that were trained."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 from ..core.errors import InputError
@@ -31,7 +31,12 @@ _ZERO_FILE = re.compile(r"(\w+_)?zero_pp_rank_\d+_?mp_rank_\d+_(model|optim)_sta
 _RANK_FILE = re.compile(r"mp_rank_\d+_model_states\.pt")
 _LAYER_FILE = re.compile(r"layer_\d+(-model_\d+-|_expert_\d+_mp_rank_\d+_)model_states\.pt")
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|.*_optim_states)\.(pt|pth|bin)")
-_ADAPTER_KEY = re.compile(r"\.base_layer\.|^base_model\.model\..*\.(lora|ia3|hada|lokr|oft|vera)_|^prompt_embeddings$")
+_ADAPTER_KEY = re.compile(
+    r"\.base_layer\.|^base_model\.model\..*\.(lora|ia3|hada|lokr|oft|vera)_|^prompt_embeddings$"
+    r"|(^|\.)prompt_encoder\.[^.]+\.(embedding|learnable_vectors)\b"
+)
+_IN_A_LAYER = re.compile(r"((?:backbone\.)?layers)\.\d+\.(?:.+\.)?(?:in_proj|fc1)\.weight")
+ADAPTER_BESIDE = "the PEFT adapter that is saved with it"
 
 
 class AdapterError(InputError):
@@ -58,6 +63,8 @@ def refuse_split_folder(folder: Path) -> None:
             raise InputError(_DCP)
     for file in folder.glob("*_optim_states.pt"):
         refuse_split_file(file)
+    if _has_named_adapter(folder):
+        raise InputError(_PEFT)
 
 
 def refuse_split_file(file: Path) -> None:
@@ -91,4 +98,19 @@ def refuse_adapter_file(file: Path) -> None:
 
 
 def has_adapter(folder: Path) -> bool:
+    """Below a folder that is no model's own, an adapter may be of any model."""
+    return _is_adapter(folder) or ((folder / "config.json").is_file() and _has_named_adapter(folder))
+
+
+def _has_named_adapter(folder: Path) -> bool:
+    """PEFT saves an adapter that has a name in a folder of that name."""
+    return any(_is_adapter(config.parent) for config in folder.glob("*/adapter_config.json"))
+
+
+def _is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and any(folder.glob("adapter_model.*"))
+
+
+def left_out(keys: Iterable[str], held: Container[str]) -> list[str]:
+    """Of the keys that a model's modules would have, those of layers that a file lacks, as it may lack frozen ones."""
+    return [key for key in keys if (found := _IN_A_LAYER.fullmatch(key)) and found[1] in held and key not in held]

@@ -34,7 +34,7 @@ class Walk:
                 key, _, child = key.rpartition(".")
                 self._children[key][child] = None
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._weights or key in self._children
 
     def numbered(self, module: str) -> list[str]:

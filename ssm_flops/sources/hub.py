@@ -16,7 +16,7 @@ import torch
 
 from ..checkpoints.files import read_json
 from ..checkpoints.mistaken import refuse_trace
-from ..checkpoints.partial import has_adapter, refuse_adapter_file
+from ..checkpoints.partial import ADAPTER_BESIDE, has_adapter, refuse_adapter_file
 from ..core import Request
 from ..core.errors import InputError, import_extra, unknown_name
 from ..standins import imports
@@ -108,7 +108,7 @@ def open_config(file: Path, origin: str, settings: Settings) -> LiveModel:
     check_layer_counts(config_files.changes(settings.cfg_options))
     source = _open(stored, origin, settings)
     if has_adapter(file.parent):
-        source.not_counted["the PEFT adapter beside the config"] = 1
+        source.not_counted[ADAPTER_BESIDE] = 1
     return source
 
 

@@ -15,7 +15,7 @@ MOST_LAYERS = 10_000  # the deepest published networks have about 1,200
 _MAIN = re.compile(
     r"(\w+_)?((n|num)_((hidden|encoder|decoder)_)?(layers?|blocks)|(encoder|decoder)_layers|depths)|depth"
 )
-_ANY = re.compile(r"(\w+_)?(layers|depths?|(n|num)_(\w+_)?(layer|blocks)|num_block_repeats)")
+_ANY = re.compile(r"(\w+_)?(layers|depths?|(n|num)_(\w+_)?(layer|blocks)|num_block_repeats|attention_types)")
 _NO_COUNT = re.compile(r"(^|_)(every|max|min)_")
 _LONGEST_NAME = 100
 

@@ -62,3 +62,59 @@ def test_an_adapter(tmp_path, refused, counted):
         assert "merge_and_unload" in refused("count", path)
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
     assert "PEFT adapter" in str(counted(tmp_path, "--seq-len", "4")["unsupported"])
+
+
+def test_an_adapter_with_a_name_or_beside_the_weights(tmp_path, refused, counted):
+    (named := tmp_path / "task").mkdir()
+    safetensors.torch.save_file(LORA, named / "adapter_model.safetensors")
+    (named / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "merge_and_unload" in refused("count", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    assert "PEFT adapter" in str(counted(tmp_path, "--seq-len", "4")["unsupported"])
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    report = counted(saved(tmp_path, weights("mamba-130m")))
+    assert report["total"] == MAMBA_130M and "PEFT adapter" in str(report["unsupported"])
+
+
+def test_a_tuned_prompt(tmp_path, refused):
+    tuned = {f"base_model.{key}": value for key, value in weights("mamba-130m").items()}
+    tuned["prompt_encoder.default.embedding.weight"] = torch.zeros(20, 768)
+    assert "PEFT" in refused("count", saved(tmp_path, tuned))
+
+
+@pytest.fixture
+def three_layers():
+    from transformers import MambaConfig, MambaForCausalLM
+
+    return MambaForCausalLM(MambaConfig(vocab_size=8, hidden_size=16, num_hidden_layers=3))
+
+
+def test_layers_that_were_left_out_as_frozen(three_layers, tmp_path, counted):
+    state = three_layers.state_dict(prefix="module.")
+    assert not counted(saved(tmp_path, state))["unsupported"]
+    for key in [key for key in state if ".layers.0." not in key and ".layers." in key]:
+        del state[key]
+    lacking = {"the layers whose backbone.layers.*.mixer.in_proj.weight the file lacks": 2}
+    assert counted(saved(tmp_path, {"module": state}))["unsupported"] == lacking
+
+
+def test_keys_that_were_renamed_are_not_taken_for_lost(three_layers, tmp_path, counted):
+    state = three_layers.backbone.state_dict()
+    for key in list(state):
+        state[f"backbone.{key}"] = state.pop(key)
+    assert not counted(saved(tmp_path, state))["unsupported"]
+
+
+def test_fewer_layers_than_the_config_has(three_layers, tmp_path, counted):
+    three_layers.config.save_pretrained(tmp_path)
+    del three_layers.backbone.layers[2]
+    saved(tmp_path, three_layers.state_dict())
+    assert counted(tmp_path)["unsupported"] == {"the layers that config.json has and the file lacks": 1}
+
+
+def test_a_joined_checkpoint_cannot_show_a_tied_head(three_layers, tmp_path, counted):
+    state = three_layers.state_dict()
+    tied = counted(saved(tmp_path, state))
+    joined = counted(saved(tmp_path, {"app": {"model": {key: value.clone() for key, value in state.items()}}}))
+    assert (joined["total"], joined["params"]) == (tied["total"], tied["params"] + 8 * 16)
+    assert "tied" in str(joined["assumptions"]) and "tied" not in str(tied["assumptions"])
