@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import sys
@@ -14,6 +15,7 @@ from ..core.errors import SsmFlopsError
 from ..report.comparison import Comparison
 from ..report.formats import printable
 from ..report.layout import input_label, notes
+from ..report.results import Results
 from ..sources.counting import compare
 from ..sources.names import split_name
 from .messages import warn_beside_csv, with_progress
@@ -26,8 +28,10 @@ def compare_command(flags: Namespace, options: dict[str, Any]) -> tuple[str, lis
     try:
         if flags.results:
             table = table.with_results(flags.results)
-        if flags.plot:
-            table.plot(flags.plot, () if flags.results else _crossovers(table, flags.sources, options))
+        if flags.plot and flags.results:
+            table.plot(flags.plot)
+        elif flags.plot:  # whatever results a saved table has brought
+            dataclasses.replace(table, results=Results()).plot(flags.plot, _crossovers(table, flags.sources, options))
     except SsmFlopsError as error:
         errors.append(error)
     for sentence in table.results.unmatched:

@@ -13,7 +13,7 @@ from .comparison_layout import checked_unit, comparison_csv, comparison_document
 from .front import plot_front
 from .plots import plot_scaling
 from .report import SCHEMA, Report
-from .results import Results, read_results
+from .results import Results, combined, read_results
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +24,7 @@ class Comparison:
         reports: One for each source and each of its sizes or lengths, in the order in which they were given.
         failed: With ``keep_going``, the error of each source that could not be counted.
         labels: The name that each row shows, in order, by the name of its reports.
-        results: The columns that ``with_results`` has added.
+        results: The columns that ``with_results`` has added, or that a saved table has brought.
     """
 
     reports: list[Report]
@@ -33,12 +33,14 @@ class Comparison:
     results: Results = field(default_factory=Results)
 
     def with_results(self, path: str | os.PathLike[str]) -> Comparison:
-        """This table with your own columns. Rows that did not match are named in ``results.unmatched``.
+        """This table with your own columns, before any that it has. ``results.unmatched`` names the rows left over.
 
         Args:
             path: A CSV file with a header, and a column of the models' names.
         """
-        return dataclasses.replace(self, results=read_results(os.fspath(path), self._labels()))
+        read = read_results(os.fspath(path), self._labels())
+        results = dataclasses.replace(combined([read, self.results], self._labels()), unmatched=read.unmatched)
+        return dataclasses.replace(self, results=results)
 
     def render(self, format: str = "text", unit: str | None = None) -> str:
         """The table as the command prints it.
@@ -53,7 +55,8 @@ class Comparison:
                 name: dict(zip(self.results.columns, row, strict=True)) for name, row in self.results.rows.items()
             }
             reports = [report.to_dict() for report in self.reports]
-            return json.dumps({"schema": SCHEMA, "reports": reports, "failed": failed, "results": results})
+            rest = {"failed": failed, "results": results, "labels": self._labels()}
+            return json.dumps({"schema": SCHEMA, "reports": reports, **rest})
         if format == "csv":
             return comparison_csv(self.reports, self.results, failed).render(format)
         names = list(self._labels().values())

@@ -7,8 +7,8 @@ import csv
 import io
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +18,7 @@ _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 2**24
 _AS_ASCII = str.maketrans("−０１２３４５６７８９．％", "-0123456789.%")
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*(?:%|±.*)?")
+_NO_VALUE = re.compile(r"n/?a|tb[ad]|oom|nan|[-–—?]+", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d+,\d+\s*%?(\s*±\s*\d+(,\d+)?\s*%?)?")
 _POINT_FOR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}\s*%?")
@@ -47,10 +48,21 @@ class Results:
         raise InputError(f"--plot needs a column of numbers, and none of these is one: {', '.join(self.columns)}")
 
 
+def combined(parts: Sequence[Results], names: Iterable[str]) -> Results:
+    """The rows of ``names``. Where two parts fill one cell, the earlier one holds."""
+    columns = list(dict.fromkeys(column for part in parts for column in part.columns))
+    rows = {}
+    for name in names:
+        own = [zip(part.columns, part.rows[name], strict=True) for part in reversed(parts) if name in part.rows]
+        cells = {column: cell for row in own for column, cell in row if cell}
+        if own:
+            rows[name] = [cells.get(column, "") for column in columns]
+    return Results(columns, rows)
+
+
 def read_results(path: str, names: Mapping[str, str]) -> Results:
     """``names`` has, for each model, another name that the file may use."""
-    known = {_key(spelling): name for name, other in names.items() for spelling in (other, name)}
-    known |= {_key(name): name for name in names}
+    known = _Names(names)
     with about(path):
         text = _text(Path(path).expanduser())
         readings = [_rows(text, delimiter) for delimiter in _DELIMITERS]
@@ -91,40 +103,80 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_\u2010-\u2015-]+", "-", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
-def _matches(rows: list[list[str]], known: Mapping[str, str]) -> Counter[int]:
+class _Names:
+    """Finds the model that a cell names: as it is spelled, or else by a likeness that only one model has."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._exact = {other: name for name, other in names.items()} | {name: name for name in names}
+        self._alike: dict[str, set[str]] = defaultdict(set)
+        for spelling, name in self._exact.items():
+            self._alike[_key(spelling)].add(name)
+
+    def find(self, cell: str) -> str | None:
+        alike = self._alike.get(_key(cell), set())
+        return self._exact.get(cell) or (next(iter(alike)) if len(alike) == 1 else None)
+
+
+def _matches(rows: list[list[str]], known: _Names) -> Counter[int]:
     """How many names of models each column has."""
-    return Counter(index for row in rows for index, cell in enumerate(row) if _key(cell) in known)
+    return Counter(index for row in rows for index, cell in enumerate(row) if known.find(cell))
 
 
-def _joined(rows: list[list[str]], at: int, known: Mapping[str, str]) -> Results:
+def _joined(rows: list[list[str]], at: int, known: _Names) -> Results:
     """``at`` is the column of the names."""
-    first = next(index for index, row in enumerate(rows) if _key(_at(row, at)) in known)
-    header = _header(rows[:first], at)
-    body = [row for row in rows[rows.index(header) + 1 :] if row != header and _at(row, at)]
+    first = next(index for index, row in enumerate(rows) if known.find(_at(row, at)))
+    top, bottom = _header(rows[:first], at)
+    header = _titles(rows[top : bottom + 1])
+    body = [row for row in rows[bottom + 1 :] if row not in rows[top : bottom + 1] and _at(row, at)]
     for row in body:
-        if _key(row[at]) in known and any(row[len(header) :]):
+        if known.find(row[at]) and any(row[len(header) :]):
             raise InputError(f"the row of {row[at]} is longer than the header; put quotes around a cell with a comma")
+        if not known.find(row[at]) and _key(row[at]) == _key(_at(rows[top], at)) and any(row[at + 1 :]):
+            raise InputError(f"it has a second header ({', '.join(filter(None, row))}); keep one table to a file")
     kept = [index for index, title in enumerate(header) if title and index != at]
     columns = _with_decimal_points([[_at(row, index) for row in body] for index in kept])
     found: dict[str, list[str]] = {}
     for row, *cells in zip(body, *columns, strict=True):
-        name = known.get(_key(row[at]))
+        name = known.find(row[at])
         if name is not None and found.setdefault(name, cells) != cells:
             raise InputError(f"{row[at]} has two rows that differ")
-    return Results([header[index] for index in kept], found, [row[at] for row in body if _key(row[at]) not in known])
+    return Results([header[index] for index in kept], found, [row[at] for row in body if not known.find(row[at])])
 
 
 def _at(row: list[str], index: int) -> str:
     return row[index] if index < len(row) else ""
 
 
-def _header(above: list[list[str]], at: int) -> list[str]:
-    """The fullest row without numbers. Titles may stand above it, and rows of other models below."""
-    candidates = [row for row in above if any(row[:at]) or any(row[at + 1 :])]
+def _is_worded(row: list[str]) -> bool:
+    return not any(_NUMBER.fullmatch(c) or _WITH_COMMA.fullmatch(c) or _NO_VALUE.fullmatch(c) for c in row)
+
+
+def _header(above: list[list[str]], at: int) -> tuple[int, int]:
+    """Its first and last row: the fullest without numbers, and its other half if it has two.
+
+    Titles and other tables may stand above it, and rows of other models below.
+    """
+    candidates = [index for index, row in enumerate(above) if any(row[:at]) or any(row[at + 1 :])]
     if not candidates:
         raise InputError("it needs a header, such as Model,Top-1, above the first model")
-    worded = [row for row in candidates if not any(_NUMBER.fullmatch(c) or _WITH_COMMA.fullmatch(c) for c in row)]
-    return max(worded or candidates, key=lambda row: sum(map(bool, row)))
+    worded = [index for index in candidates if _is_worded(above[index])]
+    fullest = max(worded or candidates, key=lambda index: (sum(map(bool, above[index])), index if worded else -index))
+    for top in (fullest, fullest - 1):  # merged cells leave the lower row blank under the title of the names
+        if top in worded and top + 1 in worded and _at(above[top], at) and not _at(above[top + 1], at):
+            return top, top + 1
+    return fullest, fullest
+
+
+def _titles(header: list[list[str]]) -> list[str]:
+    """A merged cell of the upper row spans the blanks to its right. Titles that repeat are numbered."""
+    titles, group, uses = [], "", Counter[str]()
+    for index in range(max(map(len, header))):
+        upper, lower = _at(header[0], index), _at(header[-1], index) if len(header) == 2 else ""
+        title = f"{upper or group} {lower}".strip() if lower else upper
+        group = (upper or group) if lower else ""
+        uses[title] += 1
+        titles.append(f"{title} ({uses[title]})" if title and uses[title] > 1 else title)
+    return titles
 
 
 def _with_decimal_points(columns: list[list[str]]) -> list[list[str]]:

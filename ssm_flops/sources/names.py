@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .opening import Given
 
 _SUFFIX = re.compile(r"\.(json|py|pth?|bin|ckpt|safetensors)$")
+_SETTING = re.compile(r"[\w.,+\- ]+=.")
 _SAYS_NOTHING = re.compile(r"config|(pytorch_)?models?|net|checkpoint|best|last|(build|create|get|make)(_model)?")
 
 
@@ -51,16 +52,22 @@ def entries_of(sources: Mapping[str, Given] | Iterable[Given]) -> list[Entry]:
 
 
 def split_name(text: str) -> tuple[str | None, str]:
-    """The two sides of ``NAME=SOURCE``. An ``=`` in a factory's brackets, or in a path that exists, is not that one."""
-    if any(os.path.exists(os.path.expanduser(path)) for path in (text, text.partition(".py:")[0] + ".py")):
+    """The two sides of ``NAME=SOURCE``. An ``=`` in brackets, or in a path that exists, is not that one."""
+    if _is_path(text):
         return None, text
     for index, character in enumerate(text):
         name, source = text[:index].strip(), text[index + 1 :].strip()
-        if character == "=" and name.count("(") <= name.count(")"):
+        if character == "=" and all(name.count(left) <= name.count(right) for left, right in ("()", "[]", "{}")):
             if not name or not source:
                 raise InputError(f"{text}: NAME=SOURCE needs both a name and a source")
+            if _SETTING.match(source) and not _is_path(source):  # as in Ours, d=4=net.py:Net
+                continue
             return name, source
     return None, text
+
+
+def _is_path(text: str) -> bool:
+    return any(os.path.exists(os.path.expanduser(path)) for path in (text, text.partition(".py:")[0] + ".py"))
 
 
 def _short(source: str) -> str:
@@ -80,18 +87,3 @@ def labels_of(names: Iterable[str], chosen: set[str]) -> dict[str, str]:
     short = {name: name if name in chosen else _short(name) for name in names}
     uses = Counter(short.values())
     return {name: label if uses[label] == 1 else name for name, label in short.items()}
-
-
-def told_apart(rows: Mapping[str, list[str]], chosen: set[str]) -> dict[tuple[str, str], str]:
-    """New names, by source and old name, for the rows of a saved table that another source has too.
-
-    ``rows`` has the names of each source's rows. The new name ends in that of the source, as in ``Ours (before)``.
-    """
-    uses = Counter(name for own in rows.values() for name in set(own))
-    sources = labels_of(rows, chosen)
-    return {
-        (source, name): f"{label} ({sources[source]})"
-        for source, own in rows.items()
-        for name, label in labels_of(own, chosen).items()
-        if uses[name] > 1 and name != source
-    }

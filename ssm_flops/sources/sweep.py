@@ -12,9 +12,10 @@ from ..core.errors import InputError, SsmFlopsError, about
 from ..report import Report
 from ..report.comparison import Comparison
 from .isolation import isolated
-from .names import Entry, labels_of, told_apart
+from .merging import merged, renamed, rows_of
+from .names import Entry
 from .opening import Source, locate
-from .saved import require_one_convention, saved_reports
+from .saved import require_one_convention, saved_table, unmet
 from .settings import Settings, flag
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -30,7 +31,7 @@ _DECISIVE = {
 
 
 class _Counted(NamedTuple):
-    reports: list[Report]
+    table: Comparison
     unused: list[str]  # the options that the source does not take
     is_saved: bool = False
 
@@ -62,39 +63,30 @@ def sweep(entries: Sequence[Entry], settings: Settings, progress: Progress, *, k
     for option, message in _DECISIVE.items():
         if not failed and all(option in each.unused for each in counted.values()):
             raise InputError(f"{entries[0].name}: {message}")
-    table = _table(entries, {name: each.reports for name, each in counted.items()}, failed)
+    tables = {name: each.table for name, each in counted.items()}
+    table = merged(entries, tables | {name: Comparison([], {name: error}) for name, error in failed.items()})
     if any(each.is_saved for each in counted.values()):  # the others share their settings
         require_one_convention(table.reports)
     return table
 
 
-def _table(entries: Sequence[Entry], counted: dict[str, list[Report]], failed: dict[str, SsmFlopsError]) -> Comparison:
-    chosen = {entry.name for entry in entries if entry.is_named} | failed.keys()
-    rows = {entry.name: [each.name for each in counted.get(entry.name, [])] or [entry.name] for entry in entries}
-    renamed = told_apart(rows, chosen)
-    reports = [
-        dataclasses.replace(report, name=renamed.get((source, report.name), report.name))
-        for source, own in counted.items()
-        for report in own
-    ]
-    names = dict.fromkeys(renamed.get((source, name), name) for source, own in rows.items() for name in own)
-    return Comparison(reports, failed, labels_of(names, {*chosen, *renamed.values()}))
-
-
 def _job(entry: Entry, settings: Settings) -> Callable[[], _Counted]:
-    if saved := saved_reports(entry.source):
+    if saved := saved_table(entry.source, entry.name):
         return functools.partial(_reopened, entry, saved, settings)
     open_source, runs_code = locate(entry.source, settings)
     work = functools.partial(_counted, entry.name, open_source, settings)
     return functools.partial(isolated, work) if runs_code else work
 
 
-def _reopened(entry: Entry, saved: list[Report], settings: Settings) -> _Counted:
-    """A file of one model goes by the entry's name, since two files often hold models of one class."""
-    is_one_model = len({report.name for report in saved}) == 1
-    reports = [dataclasses.replace(report, name=entry.name) if is_one_model else report for report in saved]
-    remarks = [f"It is a saved report, so {flag(option)} was not used." for option in settings.given()]
-    return _Counted([_finished(report, remarks, settings) for report in reports], [], is_saved=True)
+def _reopened(entry: Entry, saved: Comparison, settings: Settings) -> _Counted:
+    rows = rows_of(saved)
+    if entry.is_named and len(rows) == 1:
+        saved = renamed(saved, {rows[0]: entry.name})
+    reports = []
+    for report in saved.reports:
+        remarks = [f"It is a saved report, so {flag(option)} was not used." for option in unmet(settings, report)]
+        reports.append(_finished(report, remarks, settings))
+    return _Counted(dataclasses.replace(saved, reports=reports), [], is_saved=True)
 
 
 def _finished(report: Report, remarks: list[str], settings: Settings) -> Report:
@@ -114,7 +106,8 @@ def _counted(name: str, open_source: Callable[[], Source], settings: Settings) -
     unused = [option for option in settings.given() if option not in source.takes]
     remarked = [option for option in unused if not _has_other_axis(option, settings, source)]
     remarks = [f"{flag(option)} does not apply to this source, and was not used." for option in remarked]
-    return _Counted([_finished(dataclasses.replace(each, name=name), remarks, settings) for each in reports], unused)
+    finished = [_finished(dataclasses.replace(each, name=name), remarks, settings) for each in reports]
+    return _Counted(Comparison(finished), unused)
 
 
 def _has_other_axis(option: str, settings: Settings, source: Source) -> bool:

@@ -19,7 +19,14 @@ TYPED = [f"{name}={source}" for name, source in NAMES.items()]
 
 @pytest.mark.parametrize(
     ("text", "name"),
-    [("Vim (ours)=vim-small", "Vim (ours)"), ("a.py:Net(depth=4)", None), ("A (d=4)=a.py:Net(depth=4)", "A (d=4)")],
+    [
+        ("Vim (ours)=vim-small", "Vim (ours)"),
+        ("a.py:Net(depth=4)", None),
+        ("A (d=4)=a.py:Net(depth=4)", "A (d=4)"),
+        ("A [d=4]=vim-small", "A [d=4]"),
+        ("A, d=4, N=16=a.py:Net(depth=4)", "A, d=4, N=16"),
+        ("A=runs/lr=1/a.pth", "A"),
+    ],
 )
 def test_a_name(text, name):
     assert split_name(text) == (name, text.removeprefix(f"{name}="))
@@ -82,6 +89,7 @@ def test_results(data, tmp_path):
         ("Model,Top-1\nVim-S,1\nVim-S,2", "two rows"),
         ("Model,Top-1\nVim-S,80,5", "longer than the header"),
         ("Model,Top-1,Speed\nVim-S,80.5,1\nVMamba-T,about 82,2", "about 82"),
+        ("Model,Top-1\nVim-S,80.5\n\nModel,mIoU\nVMamba-T,47.9", "second header"),
         ("Model;Speed\nVim-S;1,250", "thousands or decimals"),
     ],
 )
@@ -188,3 +196,45 @@ def test_saved_tables_that_hold_the_same_name_keep_their_rows(tmp_path):
     totals = {report.name: report.total for report in table.reports if "Ours" in report.name}
     assert totals == {"Ours (before)": 5911526400, "Ours (after)": 1822858752, "Ours": 8715774720}
     assert all(figure in table.render() for figure in ("5.91 G", "1.82 G", "8.72 G"))
+
+
+def test_a_saved_table_opens_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("r.csv").write_text("Model,Top-1\nViT-B/16,80.5\nLost,70\n")
+    table = ssm_flops.compare({"Lost": "absent.pth", "ViT-B/16": "vim-small"}, keep_going=True).with_results("r.csv")
+    Path("t.json").write_text(table.render("json"))
+    assert ssm_flops.compare(["t.json"]).render() == table.render()
+    assert list(ssm_flops.compare(["Mine=t.json"]).labels.values()) == ["Lost (Mine)", "ViT-B/16 (Mine)"]
+    Path("more.csv").write_text("Model,mIoU\nLost,40\n")
+    mended = ssm_flops.compare(["t.json", "Lost=vim-tiny"]).with_results("more.csv")
+    assert not mended.failed and mended.results.rows == {"ViT-B/16": ["", "80.5"], "Lost": ["40", "70"]}
+
+
+def test_a_saved_table_of_one_model_keeps_its_name_and_says_what_it_ignores(tmp_path):
+    (path := tmp_path / "t.json").write_text(ssm_flops.compare({"Ours": "vim-tiny"}, batch=2).render("json"))
+    assert ssm_flops.compare({"New": path}).reports[0].name == "New"
+    (report,) = ssm_flops.compare([path], batch=2, convention="torch", memory=True).reports
+    assert report.name == "Ours"
+    assert [line.split()[6] for line in report.assumptions if "saved" in line] == ["--convention", "--memory"]
+
+
+@pytest.mark.parametrize(
+    ("above", "titles"),
+    [
+        ("Run by,A. N. Other,Monday\nModel,Top-1,Top-5", ["Top-1", "Top-5"]),
+        ("Model,Top-1,Top-5\nDeiT,n/a,TBD", ["Top-1", "Top-5"]),
+        ("Model,ImageNet,\n,Top-1,Top-5", ["ImageNet Top-1", "ImageNet Top-5"]),
+        ("Model,Speed,ImageNet\n,,Top-1", ["Speed", "ImageNet Top-1"]),
+        ("Model,Acc,Acc", ["Acc", "Acc (2)"]),
+    ],
+)
+def test_the_header_of_a_sheet(above, titles, tmp_path):
+    (path := tmp_path / "results.csv").write_text(f"{above}\nVim-S,80.5,95.1")
+    results = read_results(str(path), NAMES)
+    assert (results.columns, results.rows) == (titles, {"Vim-S": ["80.5", "95.1"]})
+
+
+def test_names_that_differ_only_in_case(tmp_path):
+    (path := tmp_path / "results.csv").write_text("Model,Top-1\nOurs-B,1\nOurs-b,2\nours_b,3")
+    results = read_results(str(path), {"Ours-B": "Ours-B", "Ours-b": "Ours-b"})
+    assert results.rows == {"Ours-B": ["1"], "Ours-b": ["2"]} and "ours_b" in results.unmatched[0]
