@@ -6,19 +6,17 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from typing import Any
 
 from ..core.errors import SsmFlopsError
 from ..report.comparison import Comparison
-from ..report.formats import printable
 from ..report.layout import input_label, notes
 from ..report.results import Results
 from ..sources.counting import compare
 from ..sources.names import split_name
-from .messages import warn_beside_csv, with_progress
+from .messages import say, warn_beside_csv, with_progress
 
 
 def compare_command(flags: Namespace, options: dict[str, Any]) -> tuple[str, list[SsmFlopsError]]:
@@ -35,7 +33,7 @@ def compare_command(flags: Namespace, options: dict[str, Any]) -> tuple[str, lis
     except SsmFlopsError as error:
         errors.append(error)
     for sentence in table.results.unmatched:
-        print(f"Not matched: {printable(sentence)}", file=sys.stderr)
+        say(f"Not matched: {sentence}")
     warn_beside_csv(notes(table.reports), flags.format)
     return table.render(flags.format, flags.unit), errors
 

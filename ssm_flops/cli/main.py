@@ -15,20 +15,20 @@ from typing import Any
 
 from ..checkpoints.presets import PRESETS
 from ..core.errors import InputError, SsmFlopsError, UnsupportedError
-from ..report.formats import printable
 from ..report.layout import notes
 from ..sources.counting import count
 from ..sources.opening import Script
 from ..sources.settings import Settings
 from . import arguments
 from .comparing import compare_command
-from .messages import warn_beside_csv, with_progress
+from .messages import discard, say, warn_beside_csv, with_progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = Namespace()
     errors: list[SsmFlopsError] = []
     try:
+        _check_streams()
         flags = arguments.parser().parse_args(argv)
         with contextlib.redirect_stdout(sys.stderr):  # what a model's own code prints must not land in the report
             if flags.command == "compare":
@@ -45,12 +45,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return max((_tell(error, flags) for error in errors), default=0)
 
 
+def _check_streams() -> None:
+    """Python has None for a stream that the shell has closed."""
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - it stays open, and takes the stream's number
+    if sys.stdout is None:
+        raise InputError("cannot write the output: it is closed")
+
+
 def _write(output: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(output.encode(encoding, "replace").decode(encoding), flush=True)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # as under `| head`
             raise InputError(f"cannot write the output: {error.strerror}") from error
 
@@ -59,7 +67,7 @@ def _tell(error: SsmFlopsError, flags: Namespace) -> int:
     """Returns the exit code."""
     if getattr(flags, "traceback", False):
         traceback.print_exception(error.__cause__ or error)
-    print(f"ssm-flops: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+    say(f"ssm-flops: {' '.join(str(error).split())}")
     return 1 if isinstance(error, UnsupportedError) else 2
 
 

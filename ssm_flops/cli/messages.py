@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from ..report.formats import printable
 
 Job = TypeVar("Job")
+
+
+def say(line: str) -> None:
+    """A message that cannot be written must not cost the report."""
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """After a write has failed, or Python tries it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def warn_beside_csv(notes: Mapping[str, Sequence[str]], format: str) -> None:
@@ -17,7 +31,7 @@ def warn_beside_csv(notes: Mapping[str, Sequence[str]], format: str) -> None:
         return
     for title, lines in notes.items():
         for line in lines:
-            print(f"{title}: {printable(line)}", file=sys.stderr)
+            say(f"{title}: {line}")
 
 
 @contextmanager
