@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -30,7 +31,11 @@ def _unit_of(column: Sequence[int]) -> str:
 
 
 def _in_unit(count: int, unit: str) -> str:
-    return f"{count / UNITS[unit]:,.2f} {unit}" if unit else f"{count:,}"
+    if not unit:
+        return f"{count:,}"
+    figure = count / UNITS[unit]
+    decimals = 1 - math.floor(math.log10(figure)) if 0 < figure < _SMALLEST_FIGURE else 2  # two digits at least
+    return f"{figure:,.{decimals}f} {unit}"
 
 
 def _cell(report: Counts | None, unit: str) -> str:
@@ -62,8 +67,8 @@ def comparison_document(
         rows[-1] += [cell or "-" for cell in results.cells(name)]
     first = reports[0]
     passes = "forward and backward" if first.backward else "forward"
-    held = " / bytes of state and cache" if first.state_bytes is not None else ""
-    if first.memory:
+    held = " / bytes of state and cache" if any(report.state_bytes is not None for report in reports) else ""
+    if any(report.memory for report in reports):
         held += " / peak memory"
     headline = [f"{first.unit[0].upper()}{first.unit[1:]}, {passes}{held}. {convention_sentence(first)}"]
     table = Table(["Model", "Params", *columns, *results.columns], rows)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..core.errors import unknown_name
+from .latex_text import as_latex, needs
 
 FORMATS = ("text", "json", "csv", "markdown", "latex", "html")
 INDENT = "  "
@@ -89,9 +90,14 @@ def _text(document: Document) -> str:
 def _csv(document: Document) -> str:
     out = io.StringIO()
     rows = document.tables[0].cells()
-    # A spreadsheet runs a cell that starts with one of these as a formula.
-    csv.writer(out, lineterminator="\n").writerows([re.sub(r"^(?=\s*[=+\-@])", "'", c) for c in row] for row in rows)
+    csv.writer(out, lineterminator="\n").writerows(map(_as_value, row) for row in rows)
     return out.getvalue().rstrip("\n")
+
+
+def _as_value(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula."""
+    is_number = re.fullmatch(r"[+-][0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?%?", cell)
+    return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) and not is_number else cell
 
 
 def _indented(cell: str, space: str) -> str:
@@ -115,30 +121,21 @@ def _markdown(document: Document) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-_LATEX = str.maketrans(
-    {
-        **{character: f"\\{character}" for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[]*"},  # after \\ they would be read as its arguments
-        **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-        **{"<": r"\textless{}", ">": r"\textgreater{}", "×": r"$\times$", "·": r"$\cdot$", "–": "--", "−": "$-$"},
-    }
-)
-
-
 def _latex_cell(cell: str) -> str:
-    return f"${cell.latex}$" if isinstance(cell, Math) else _indented(cell.translate(_LATEX), r"\quad ")
+    return f"${cell.latex}$" if isinstance(cell, Math) else _indented(as_latex(cell), r"\quad ")
 
 
 def _latex(document: Document) -> str:
-    lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering"]
+    lines = [r"\begin{table}", r"\centering"]
     for table in document.tables:
         header, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table.cells())
         columns = "l" * table.left + "r" * (len(table.header) - table.left)
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
         lines += [r"\end{tabular}", r"\par\smallskip"]
     notes = [f"{title}: {' '.join(sentences)}" for title, sentences in document.notes.items()]
-    footnote = " ".join(line.rstrip(".") + "." for line in document.headline + notes).translate(_LATEX)
-    return "\n".join([*lines, rf"\parbox{{\linewidth}}{{\footnotesize {footnote}}}", r"\end{table}"])
+    footnote = as_latex(" ".join(line.rstrip(".") + "." for line in document.headline + notes))
+    body = "\n".join([*lines, rf"\parbox{{\linewidth}}{{\footnotesize {footnote}}}", r"\end{table}"])
+    return "\n".join([*needs(body), body])
 
 
 # Every rule is under one class, and takes its colours from around it, so that a notebook keeps its own look.
