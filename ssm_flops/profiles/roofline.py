@@ -16,7 +16,6 @@ def plot_roofline(trace: AnalyzedTrace, peak: float | None, path: str) -> None:
     if not operators:
         raise InputError("no operator has both FLOPs and a time, so there is no roofline to draw")
     figure, (plot,) = plots.new_figure(1)
-    figure.set_figwidth(8.4)
     device, busy = find_device(trace.device or ""), sum(each.seconds for each in trace.operators)
     intensities = [each.flops / each.bytes for each in operators]
     lines, labels = [], []
@@ -29,14 +28,17 @@ def plot_roofline(trace: AnalyzedTrace, peak: float | None, path: str) -> None:
     bandwidth = device.terabytes_per_second * 1e12 if device else None
     ridges = [rate / bandwidth for rate in roofs.values()] if bandwidth else []
     low, high = min(intensities + ridges) / 3, max(intensities + ridges) * 3
-    for rate in sorted(set(roofs.values())):
+    for index, rate in enumerate(sorted(set(roofs.values()), reverse=True)):
         dtypes = ", ".join(dtype for dtype in roofs if roofs[dtype] == rate)  # one label for one roof
         xs = [low, rate / bandwidth, high] if bandwidth else [low, high]
-        plot.loglog(xs, [min(rate, x * bandwidth) if bandwidth else rate for x in xs], color="0.3", linewidth=1)
-        plot.annotate(dtypes, (high, rate), (-3, -11), textcoords="offset points", ha="right", fontsize="small")
+        ys = [min(rate, x * bandwidth) if bandwidth else rate for x in xs]
+        lines += plot.loglog(xs, ys, ("-", "--", ":", "-.")[index % 4], color="0.3", linewidth=1)
+        labels.append(plots.wrapped(f"Peak for {dtypes}"))
     plot.set(xlim=(low, high), xlabel="FLOPs per byte (bytes are a lower bound)", ylabel="FLOP/s")
     plot.set_title(plots.as_text(str(trace.device)))
+    plots.engineering(plot.xaxis)
+    plot.xaxis.set_major_formatter("{x:,g}")  # or half a FLOP per byte would read 500 m
     plots.engineering(plot.yaxis)
     plot.grid(alpha=0.3)
-    figure.legend(lines, labels, frameon=False, fontsize="small", loc="outside right center", markerscale=0.6)
+    plots.add_legend(figure, lines, labels, markerscale=0.6)
     plots.save(figure, path)

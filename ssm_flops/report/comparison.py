@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from ..core.errors import SsmFlopsError
 from .comparison_layout import checked_unit, comparison_csv, comparison_document
 from .front import plot_front
-from .plots import plot_scaling
 from .report import SCHEMA, Report
 from .results import Results, combined, read_results
+from .scaling import plot_scaling
 
 
 @dataclass(frozen=True, repr=False)

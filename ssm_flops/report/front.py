@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..core.errors import InputError
 from .counts import Counts
 from .labels import Point, label_points
 from .layout import input_label
-from .plots import as_text, caption, engineering, name_on_figure, new_figure, save
+from .plots import add_legend, caption, engineering, name_on_figure, new_figure, require_one_task, save, wrapped
 
 _LOWER_IS_BETTER = re.compile(
-    r"↓|(?<![a-z])(loss|ppl|perplexity|err(or)?|[wc]er|fid|r?mse|mae|bp[bcd]|latency)(?![a-z])"
+    r"loss(es)?|ppl|perplexity|nll|bp[bcdw]|bits|err(ors?)?|[wcep]er|[fk]id|fvd|n?r?mse|ma[ps]?e|absrel|[ae]pe"
+    r"|lpips|niqe|mpjpe|ece|hd|assd|hausdorff|mce|[af]de|latency|time|memory"
 )
+_HIGHER_IS_BETTER = re.compile(r"acc(uracy)?|m?iou|m?ap|dice|psnr|ssim|bleu|auc|throughput")
+_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
 _SMALLEST_AREA, _LARGEST_AREA = 12, 260  # in square points
 
 
@@ -28,33 +32,57 @@ def pareto_front(points: Sequence[Point], *, lower_is_better: bool) -> list[Poin
     return front
 
 
+def is_lower_better(title: str) -> bool:
+    """By an arrow, or else by a word. A remark, as in "Top-1 (no label loss)", does not tell."""
+    if "↑" in title or "↓" in title:
+        return "↓" in title
+    said = re.search(r"(higher|lower) (is )?better", title.lower())
+    if said:
+        return said[1] == "lower"
+    plain = re.sub(r"\([^)]* [^)]*\)|\[[^]]* [^]]*\]|\b(with|without|w/o?|after|at)\s.*", "", title)
+    words = [*_WORD.findall(plain), *re.findall("[A-Za-z]+", plain)]
+    is_score = any(_HIGHER_IS_BETTER.fullmatch(word.lower()) for word in words)
+    return not is_score and any(_LOWER_IS_BETTER.fullmatch(word.lower()) for word in words)
+
+
 def plot_front(reports: Sequence[Counts], column: str, results: Mapping[str, float], path: str) -> None:
     if len({report.name for report in reports}) < len(reports):
         raise InputError("a result is of one size or length, so --plot with --with takes only one")
     shown = [report for report in reports if report.name in results and report.total]
     if not shown:
         raise InputError(f"no model that was counted has a value for {column}")
+    require_one_task(shown)
     most = max(report.params for report in shown) or 1
     areas = [max(_SMALLEST_AREA, _LARGEST_AREA * report.params / most) for report in shown]
     points = [
         Point(report.total, results[report.name], name_on_figure(report), math.sqrt(area) / 2)
         for report, area in zip(shown, areas, strict=True)
     ]
-    lower_is_better = "↑" not in column and bool(_LOWER_IS_BETTER.search(column.lower()))
+    plot = _unlabelled(shown, points, column)
+    if not label_points(plot, points):  # the names have no room, so they go beside the plot
+        plot = _unlabelled(shown, points, column)
+        key = [f"{number}  {point.label}".replace("\n", "\n     ") for number, point in enumerate(points, 1)]
+        add_legend(plot.figure, [plot.lines[0]] * len(key), key, handlelength=0, handletextpad=0)
+        label_points(plot, [point._replace(label=str(number)) for number, point in enumerate(points, 1)])
+    save(plot.figure, path)
+
+
+def _unlabelled(shown: Sequence[Counts], points: Sequence[Point], column: str) -> Any:
+    lower_is_better = is_lower_better(column)
     front = pareto_front(points, lower_is_better=lower_is_better)
     figure, (plot,) = new_figure(1)
     if len(points) > 10:
         figure.set_size_inches(9, 6)
     plot.step([point.x for point in front], [point.y for point in front], where="post", color="C1", linewidth=1)
     colours = ["C1" if any(point[:2] == best[:2] for best in front) else "C0" for point in points]
+    areas = [(2 * point.radius) ** 2 for point in points]
     plot.scatter([point.x for point in points], [point.y for point in points], areas, colours, alpha=0.8, zorder=3)
     inputs = {input_label(report.input) for report in shown}
-    cost = f"{shown[0].unit} at {inputs.pop()}" if len(inputs) == 1 else shown[0].unit
-    plot.set(xscale="log", xlabel=cost, ylabel=as_text(column))
+    cost = f"{shown[0].unit} at {inputs.pop()}" if len(inputs) == 1 else f"{shown[0].unit}, each at its own input"
+    plot.set(xscale="log", xlabel=cost, ylabel=wrapped(column, 40))
     plot.margins(0.15)
     engineering(plot.xaxis)
     plot.grid(alpha=0.3)
     better = "lower" if lower_is_better else "higher"
     caption(figure, shown, f"Area shows parameters. Orange: no model is both cheaper and {better} (the Pareto front).")
-    label_points(plot, points)
-    save(figure, path)
+    return plot

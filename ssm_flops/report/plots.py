@@ -1,11 +1,12 @@
-"""Scaling curves, and what every figure shares."""
+"""What every figure shares."""
 
 from __future__ import annotations
 
-import math
+import io
 import re
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError, import_extra
@@ -13,7 +14,9 @@ from .counts import Counts
 from .formats import printable
 from .layout import convention_sentence
 
-_LONGEST_NAME = 36
+_LINE = 32  # letters of a name or an axis' title
+_LONGEST_NAME = 90
+_LEGEND_LINE = 0.19  # inches
 _LETTERS_PER_INCH = 14
 _BEYOND = re.compile(r"\d positions")
 
@@ -37,15 +40,34 @@ def engineering(axis: Any, unit: str = "") -> None:
 
 
 def save(figure: Any, path: str) -> None:
+    """Drawn in memory first: a back end that meets a full disk fails in ways of its own."""
+    file, picture = Path(path).expanduser(), io.BytesIO()
     try:
-        figure.savefig(path, dpi=130)
-    except (OSError, ValueError) as error:
+        if not file.suffix and not file.is_dir():
+            file = file.with_suffix(".png")
+        figure.savefig(picture, format=file.suffix[1:] or "png", dpi=130)
+        file.write_bytes(picture.getvalue())
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{path}: cannot write the plot: {error}") from error
 
 
+def wrapped(name: str, width: int = _LINE) -> str:
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2]}…{name[-_LONGEST_NAME // 2 :]}"
+    return "\n".join(map(as_text, textwrap.wrap(name, width)))
+
+
 def name_on_figure(report: Counts) -> str:
-    name = report.name if len(report.name) <= _LONGEST_NAME else f"{report.name[:22]}…{report.name[-13:]}"
-    return as_text(f"{name} (incomplete)" if report.unsupported else name)
+    return wrapped(f"{report.name} (incomplete)" if report.unsupported else report.name)
+
+
+def add_legend(figure: Any, handles: Sequence[Any], labels: Sequence[str], **style: Any) -> None:
+    """Beside the plots. The figure grows to hold it."""
+    lines = "\n".join(labels).splitlines()
+    width, height = figure.get_size_inches()
+    width += max(map(len, lines), default=0) / _LETTERS_PER_INCH + 0.6
+    figure.set_size_inches(width, max(height, _LEGEND_LINE * len(lines) + 1))
+    figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize="small", **style)
 
 
 def caption(figure: Any, reports: Sequence[Counts], *sentences: str) -> None:
@@ -53,75 +75,23 @@ def caption(figure: Any, reports: Sequence[Counts], *sentences: str) -> None:
     beyond = dict.fromkeys(name_on_figure(each) for each in reports if any(map(_BEYOND.search, each.assumptions)))
     if beyond:
         sentences += (f"Counted past the positions that the config allows: {', '.join(beyond)}.",)
+    if reports[0].backward:
+        sentences += ("Forward and backward passes.",)
     width = round(_LETTERS_PER_INCH * figure.get_figwidth())
-    lines = [textwrap.fill(line, width) for line in (*sentences, convention_sentence(reports[0]))]
+    lines = [line for each in (*sentences, convention_sentence(reports[0])) for line in textwrap.wrap(each, width)]
     figure.supxlabel("\n".join(lines), fontsize="small", color="0.35")
+    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * max(len(lines) - 3, 0))
 
 
-def _value(report: Counts, quantity: str) -> int | None:
-    if quantity == "peak":
-        return (report.memory or {}).get("peak")
-    return report.total if quantity == "total" else report.state_bytes
+def require_one_task(reports: Sequence[Counts]) -> None:
+    """Saved reports may differ in what no axis shows."""
 
+    def task(report: Counts) -> str:
+        return f"--batch {report.input.get('batch', 1)}{' --decode' if report.input.get('decode') else ''}"
 
-def plot_scaling(reports: Sequence[Counts], path: str, crossovers: Sequence[int]) -> None:
-    axes_of = {
-        "size": "Image side (pixels)",
-        "seq_len": "Tokens already seen" if reports[0].input.get("decode") else "Tokens",
-    }
-    titles = {"total": reports[0].unit, "state": "State and cache held", "peak": "Peak memory"}
-    panels = [
-        (key, quantity)
-        for quantity in titles
-        for key in axes_of
-        if any(key in report.input and _value(report, quantity) for report in reports)
-    ]
-    if not panels:
-        raise InputError("--plot needs models that are counted by --size or --seq-len")
-    figure, plots = new_figure(len(panels))
-    names = list(dict.fromkeys(report.name for report in reports))
-    legend = {}
-    for plot, (key, quantity) in zip(plots, panels, strict=True):
-        ticks: set[float] = set()
-        for index, name in enumerate(names):
-            own = [each for each in reports if each.name == name and key in each.input and _value(each, quantity)]
-            points = sorted((_position(each, key), _value(each, quantity)) for each in own)
-            if points:
-                style = {"marker": "os^Dv<>"[index % 7], "color": f"C{index % 10}"}
-                label = name_on_figure(max(own, key=lambda each: bool(each.unsupported)))
-                legend[name] = plot.loglog(*zip(*points, strict=True), **style)[0], label
-                ticks |= {x for x, _ in points}
-        plot.set_xticks(sorted(ticks), [_tick(x, key) for x in sorted(ticks)])
-        plot.set_xticks([], minor=True)
-        engineering(plot.yaxis, "" if quantity == "total" else "B")
-        plot.set(xlabel=axes_of[key], ylabel=titles[quantity])
-        plot.grid(alpha=0.3)
-        if quantity == "total":
-            _mark(plot, sorted({x for x in crossovers if min(ticks) <= x <= max(ticks)}))
-    lines, labels = zip(*legend.values(), strict=True)
-    width, height = figure.get_size_inches()
-    figure.set_size_inches(
-        width + max(map(len, labels)) / _LETTERS_PER_INCH + 0.6, max(height, 0.2 * len(labels) + 1.4)
-    )
-    figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize="small")
-    caption(figure, reports, *(["Dotted: where two costs cross."] if crossovers else []))
-    save(figure, path)
-
-
-def _position(report: Counts, key: str) -> float:
-    given = report.input[key]
-    return float(math.prod(given) ** (1 / len(given)) if key == "size" else given)
-
-
-def _mark(plot: Any, crossovers: Sequence[int]) -> None:
-    for x in crossovers:
-        plot.axvline(x, color="0.4", linestyle=":", linewidth=1)
-        above = {"xycoords": ("data", "axes fraction"), "ha": "center", "va": "bottom"}
-        plot.annotate(f" {x:,}", (x, 1), fontsize="x-small", rotation=90 if len(crossovers) > 1 else 0, **above)
-
-
-def _tick(x: float, key: str) -> str:
-    for unit, letter in ((2**20, "M"), (2**10, "k")):
-        if key == "seq_len" and x % unit == 0:
-            return f"{x // unit:.0f}{letter}"
-    return f"{x:.0f}"
+    for report in reports:
+        if task(report) != task(reports[0]):
+            raise InputError(
+                f"one plot cannot mix these: {reports[0].name} is counted with {task(reports[0])}, "
+                f"and {report.name} with {task(report)}"
+            )

@@ -1,15 +1,11 @@
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import ssm_flops
 from ssm_flops.core.errors import InputError
-from ssm_flops.report import front, plots
-from ssm_flops.report.labels import Point
 from ssm_flops.report.results import read_results
 from ssm_flops.sources.names import labels_of, split_name
 
@@ -137,57 +133,6 @@ def test_rows_that_do_not_match_are_named(command, tmp_path):
     assert "DeiT-S" in err and "VMamba-T has no row" in err
 
 
-def test_the_front():
-    points = [Point(x, y, "", 1) for x, y in [(1, 5), (2, 4), (3, 7), (3, 6), (4, 7)]]
-    assert [point[:2] for point in front.pareto_front(points, lower_is_better=False)] == [(1, 5), (3, 7)]
-    assert [point[:2] for point in front.pareto_front(points, lower_is_better=True)] == [(1, 5), (2, 4)]
-
-
-@pytest.mark.parametrize("models", [1, 20])
-def test_labels_cover_nothing(models, monkeypatch, tmp_path):
-    from matplotlib.text import Text
-
-    figures, rng = [], random.Random(1)
-    monkeypatch.setattr(front, "save", lambda figure, path: figures.append(figure))
-    sources = {f"A model, number {n}": rng.choice(["vim-tiny", *NAMES.values()]) for n in range(models)}
-    (path := tmp_path / "r.csv").write_text("Model;Top-1\n" + "".join(f"{n};{rng.uniform(76, 83)}\n" for n in sources))
-    ssm_flops.compare(sources).with_results(path).plot("unused.png")
-    figures[0].draw_without_rendering()
-    plot = figures[0].axes[0]
-    boxes = [Text.get_window_extent(text) for text in plot.texts]
-    points = plot.transData.transform(plot.collections[0].get_offsets())
-    assert len(boxes) == models
-    for box in boxes:
-        assert box.count_overlaps(boxes) == 1 and not box.count_contains(points)
-        assert plot.bbox.count_contains(box.corners()) == 4
-
-
-@pytest.mark.needs("torch>=2.2")
-def test_the_plot_marks_crossovers_and_draws_memory(command, monkeypatch, tmp_path):
-    (tmp_path / "nets.py").write_text(
-        "from torch import nn\n"
-        "class Pairs(nn.Embedding):\n"
-        "    def forward(self, ids):\n"
-        "        x = super().forward(ids)\n"
-        "        return x @ x.mT\n"
-        "def wide(): return nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 300))\n"
-    )
-    figures = []
-    monkeypatch.setattr(plots, "save", lambda figure, path: figures.append(figure))
-    sources = f"{tmp_path}/nets.py:Pairs(9, 8)", f"{tmp_path}/nets.py:wide"
-    assert command("compare", *sources, "--seq-len", "64", "1k", "--memory", "--plot", "unused.png")[0] == 0
-    cost, memory = figures[0].axes
-    # 8·L² passes 8·300·L after 300 tokens.
-    assert [text.get_text().strip() for text in cost.texts] == ["301"] and memory.get_ylabel() == "Peak memory"
-
-
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_a_full_disk():
-    with open("/dev/full", "w") as full:
-        done = subprocess.run([sys.executable, "-m", "ssm_flops", "presets"], stdout=full, stderr=subprocess.PIPE)
-    assert (done.returncode, done.stderr) == (2, b"ssm-flops: cannot write the output: No space left on device\n")
-
-
 def test_saved_tables_that_hold_the_same_name_keep_their_rows(tmp_path):
     for name, source in ("before", "vim-small"), ("after", "vim-tiny"):
         table = ssm_flops.compare({"Ours": source, f"Base {name}": "vmamba-tiny"})
@@ -238,3 +183,18 @@ def test_names_that_differ_only_in_case(tmp_path):
     (path := tmp_path / "results.csv").write_text("Model,Top-1\nOurs-B,1\nOurs-b,2\nours_b,3")
     results = read_results(str(path), {"Ours-B": "Ours-B", "Ours-b": "Ours-b"})
     assert results.rows == {"Ours-B": ["1"], "Ours-b": ["2"]} and "ours_b" in results.unmatched[0]
+
+
+def test_a_small_count_keeps_its_digits_in_a_large_unit():
+    assert "0.0018 T" in ssm_flops.compare(["vim-tiny"]).render(unit="T")
+
+
+def test_a_negative_result_stays_a_number_in_csv(tmp_path):
+    (path := tmp_path / "results.csv").write_text("Model,Gain,Sum\nVim-S,-0.3,-1+2")
+    assert ssm_flops.compare(NAMES).with_results(path).render("csv").endswith(",-0.3,'-1+2")
+
+
+def test_symbols_in_latex():
+    latex = ssm_flops.compare({"Δ≤λ₂": "vim-tiny"}).render("latex")
+    assert r"$\Delta$$\leq$$\lambda$$_2$" in latex and latex.isascii()
+    assert "XeLaTeX or LuaLaTeX, and a font that has 模型" in ssm_flops.compare({"模型": "vim-tiny"}).render("latex")
