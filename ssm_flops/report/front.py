@@ -11,7 +11,8 @@ from ..core.errors import InputError
 from .counts import Counts
 from .labels import Point, label_points
 from .layout import input_label
-from .plots import add_legend, caption, engineering, name_on_figure, new_figure, require_one_task, save, wrapped
+from .mixing import require_one_task
+from .plots import add_legend, caption, engineering, name_on_figure, new_figure, save, wrapped
 
 _LOWER_IS_BETTER = re.compile(
     r"loss(es)?|ppl|perplexity|nll|bp[bcdw]|bits|err(ors?)?|[wcep]er|[fk]id|fvd|n?r?mse|ma[ps]?e|absrel|[ae]pe"

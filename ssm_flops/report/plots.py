@@ -81,17 +81,3 @@ def caption(figure: Any, reports: Sequence[Counts], *sentences: str) -> None:
     lines = [line for each in (*sentences, convention_sentence(reports[0])) for line in textwrap.wrap(each, width)]
     figure.supxlabel("\n".join(lines), fontsize="small", color="0.35")
     figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * max(len(lines) - 3, 0))
-
-
-def require_one_task(reports: Sequence[Counts]) -> None:
-    """Saved reports may differ in what no axis shows."""
-
-    def task(report: Counts) -> str:
-        return f"--batch {report.input.get('batch', 1)}{' --decode' if report.input.get('decode') else ''}"
-
-    for report in reports:
-        if task(report) != task(reports[0]):
-            raise InputError(
-                f"one plot cannot mix these: {reports[0].name} is counted with {task(reports[0])}, "
-                f"and {report.name} with {task(report)}"
-            )

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..core.errors import InputError
 from .counts import Counts
-from .plots import add_legend, caption, engineering, name_on_figure, new_figure, require_one_task, save
+from .mixing import require_one_task
+from .plots import add_legend, caption, engineering, name_on_figure, new_figure, save
 
 _DIGITS_ACROSS = 55  # that fit along an axis
 

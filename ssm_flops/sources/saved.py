@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,16 +70,3 @@ def unmet(settings: Settings, report: Report) -> list[str]:
     default = Settings()
     differing = [name for name in held if getattr(settings, name) not in (getattr(default, name), held[name])]
     return [*settings.given(), *differing]
-
-
-def require_one_convention(reports: Sequence[Report]) -> None:
-    def rules(report: Report) -> str:
-        step = " --backward" if report.backward else ""
-        return f"--convention {report.convention} --scan {report.scan} --causal {report.causal}{step}"
-
-    for report in reports:
-        if rules(report) != rules(reports[0]):
-            raise InputError(
-                f"one table cannot mix conventions: {reports[0].name} is counted with {rules(reports[0])}, "
-                f"and {report.name} with {rules(report)}"
-            )

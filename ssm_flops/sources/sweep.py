@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from ..core.errors import InputError, SsmFlopsError, about
 from ..report import Report
 from ..report.comparison import Comparison
+from ..report.mixing import require_one_convention
 from .isolation import isolated
 from .merging import merged, renamed, rows_of
 from .names import Entry
 from .opening import Source, locate
-from .saved import require_one_convention, saved_table, unmet
+from .saved import saved_table, unmet
 from .settings import Settings, flag
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
