@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import ssm_flops
@@ -21,8 +22,9 @@ from tests.eager.memory_models import MODELS, real_peak, step
 def tracked(make: Callable[[], Any], backward: bool) -> Callable[[], int]:
     """The model is built beforehand, as it is for ssm_flops."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
-        model, inputs = make()
+    built = make()  # on real tensors, since some initialisers read values
+    with FakeCopyMode(mode):
+        model, inputs = copy.deepcopy(built)
     model.train(backward)
 
     def run() -> int:
