@@ -46,9 +46,9 @@ class Gap(NamedTuple):
     importer: str  # its file and line
     failure: str  # empty if the package is simply not installed
 
-    def error(self, used: str) -> MissingExtraError:
+    def explained(self, used: str) -> str:
         remedy = self.failure or f"it is not installed: {install_command(self.name.partition('.')[0])}"
-        return MissingExtraError(f"the model uses {used}, which {self.importer} imports, but {remedy}")
+        return f"{used}, which {self.importer} imports, but {remedy}"
 
 
 def _is_beside_the_model() -> bool:
@@ -65,6 +65,7 @@ class Absent(ModuleType):
     """A module, or anything in it. While code is being imported it puts up with any use."""
 
     latest: Absent | None = None
+    starred: Gap | None = None  # the last ``import *`` that failed, and so defined no name
 
     def __init__(self, name: str, gap: Gap) -> None:
         super().__init__(name)
@@ -74,7 +75,7 @@ class Absent(ModuleType):
         Absent.latest = self
 
     def missing(self) -> MissingExtraError:
-        return self._gap.error(self.__name__)
+        return MissingExtraError(f"the model uses {self._gap.explained(self.__name__)}")
 
     def __getattr__(self, name: str) -> Absent:
         if name.startswith("__") and name != "__version__":

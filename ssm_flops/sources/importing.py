@@ -183,7 +183,10 @@ class Importer:
             is_extension = is_missing and name in self.project.extensions and _defines_a_kernel(frame)
             if (is_own and not is_missing) or (_is_caught(frame) and not is_extension):
                 raise
-            return self._without(name, bool(fromlist or level), frame, error)
+            absent = self._without(name, bool(fromlist or level), frame, error)
+            if "*" in (fromlist or ()):
+                Absent.starred = absent._gap
+            return absent
         self.after_import()
         lacking = [each for each in fromlist or () if each != "*" and not _offers(module, each)]
         if not lacking or _is_loading(module) or _is_caught(frame):

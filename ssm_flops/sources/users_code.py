@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from ..capture import unknowns
 from ..core.errors import AssumptionWarning, InputError, MissingExtraError, SsmFlopsError
@@ -58,7 +59,11 @@ def _explained(error: BaseException) -> SsmFlopsError:
             command = install_command(link.name.partition(".")[0])
             return InputError(f"it needs the module {link.name}, which is not installed{place}: {command}")
         link = link.__cause__ or link.__context__
-    return InputError(f"{type(error).__name__}: {str(error)[:600]}{place}")
+    message = f"{type(error).__name__}: {str(error)[:600]}{place}"
+    lacks_a_name = isinstance(error, NameError) or isinstance(getattr(error, "obj", None), ModuleType)
+    if lacks_a_name and Absent.starred:
+        message += f". It may be one of the names of {Absent.starred.explained(Absent.starred.name)}"
+    return InputError(message)
 
 
 def _place(error: BaseException) -> str:

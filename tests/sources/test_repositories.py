@@ -135,6 +135,15 @@ def test_a_missing_package_that_the_model_uses(use, tmp_path):
         ssm_flops.count("net.py:build")
 
 
+@pytest.mark.parametrize(
+    "use", ["from parts import *\nbuild = lambda: Block()", "import parts\nbuild = lambda: parts.Block()"]
+)
+def test_a_name_that_a_failed_star_import_would_have_given(use, tmp_path):
+    write(tmp_path, {"net.py": use, "parts.py": "from absent_layers import *"})
+    with pytest.raises(InputError, match=r"Block.*parts.py:1 imports.*pip install absent_layers"):
+        ssm_flops.count("net.py:build")
+
+
 def test_the_command_for_a_kernel_package_needs_no_gpu(tmp_path):
     hide = "import sys\nsys.modules['mamba_ssm'] = None\n"
     write(tmp_path, {"net.py": hide + "import mamba_ssm\nbuild = lambda: mamba_ssm.Mamba(8)"})
