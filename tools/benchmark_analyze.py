@@ -7,6 +7,7 @@ With a peer's name as the argument, only that one is run.
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import re
 import subprocess
@@ -124,6 +125,7 @@ def measure(tool: str, name: str) -> dict[str, float]:
         model, x = model.to("meta").requires_grad_(False), x.to("meta")
         if name != "ViT-B":  # without a cache transformers reads the positions, which meta tensors do not have
             model.kwargs["use_cache"] = True
+    gc.collect()  # the imports leave a full collection due, which would fall on either tool by chance
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of building the model
     before, seconds = peak_megabytes(), []
     with torch.no_grad():
