@@ -6,6 +6,7 @@ import csv
 import html
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -73,16 +74,28 @@ class Document:
         return writers[format](Document([*map(printable, self.headline)], self.tables, notes))
 
 
+def _width(text: str) -> int:
+    """On a terminal, where a Chinese character takes two columns and a combining accent none."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text if not unicodedata.combining(c))
+
+
+def _aligned(row: Sequence[str], widths: Sequence[int], left: int) -> str:
+    cells = []
+    for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+        space = " " * (width - _width(cell))
+        cells.append(cell + space if index < left else space + cell)
+    return "  ".join(cells).rstrip()
+
+
 def _text(document: Document) -> str:
     blocks = ["\n".join(document.headline)]
     for table in document.tables:
         cells = table.cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        pads = [str.ljust] * table.left + [str.rjust] * (len(widths) - table.left)
-        lines = [
-            "  ".join(pad(cell, n) for pad, cell, n in zip(pads, row, widths, strict=True)).rstrip() for row in cells
-        ]
-        blocks.append("\n".join([lines[0], "-" * max(map(len, lines)), *lines[1:]]))
+        widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+        lines = [_aligned(row, widths, table.left) for row in cells]
+        blocks.append("\n".join([lines[0], "-" * max(map(_width, lines)), *lines[1:]]))
     blocks += ["\n".join([f"{title}:", *(f"  - {line}" for line in lines)]) for title, lines in document.notes.items()]
     return "\n\n".join(filter(None, blocks))
 

@@ -198,3 +198,12 @@ def test_symbols_in_latex():
     latex = ssm_flops.compare({"Δ≤λ₂": "vim-tiny"}).render("latex")
     assert r"$\Delta$$\leq$$\lambda$$_2$" in latex and latex.isascii()
     assert "XeLaTeX or LuaLaTeX, and a font that has 模型" in ssm_flops.compare({"模型": "vim-tiny"}).render("latex")
+
+
+def test_columns_line_up_beside_wide_characters():
+    rows = (
+        ssm_flops.compare({"模型一": "vim-tiny", "Mode\u0301le": "vim-tiny", "Models": "vim-tiny"})
+        .render()
+        .splitlines()
+    )
+    assert [row.partition("7.15 M")[0] for row in rows[4:]] == ["模型一  ", "Mode\u0301le  ", "Models  "]
