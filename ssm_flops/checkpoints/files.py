@@ -55,7 +55,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     checkpoint = _read_shards(file) if file.name.endswith(".index.json") else _read_file(file)
     beside = file.with_name("config.json")
     config = _flat(read_json(beside)) if beside.is_file() else {}
-    return checkpoint._replace(settings={**config, **checkpoint.settings}, has_adapter=partial.has_adapter(file.parent))
+    is_base = file.name.partition(".")[0] in ("model", "pytorch_model")  # what transformers would put an adapter on
+    has_adapter = is_base and partial.has_adapter(file.parent)
+    return checkpoint._replace(settings={**config, **checkpoint.settings}, has_adapter=has_adapter)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -35,7 +35,7 @@ _ADAPTER_KEY = re.compile(
     r"\.base_layer\.|^base_model\.model\..*\.(lora|ia3|hada|lokr|oft|vera)_|^prompt_embeddings$"
     r"|(^|\.)prompt_encoder\.[^.]+\.(embedding|learnable_vectors)\b"
 )
-_IN_A_LAYER = re.compile(r"((?:backbone\.)?layers)\.\d+\.(?:.+\.)?(?:in_proj|fc1)\.weight")
+_IN_A_LAYER = re.compile(r"((?:backbone\.)?layers)\.\d+\.(?:.+\.)?(?:in_proj|conv1d_b|fc1)\.weight")
 ADAPTER_BESIDE = "the PEFT adapter that is saved with it"
 
 
@@ -103,8 +103,9 @@ def has_adapter(folder: Path) -> bool:
 
 
 def _has_named_adapter(folder: Path) -> bool:
-    """PEFT saves an adapter that has a name in a folder of that name."""
-    return any(_is_adapter(config.parent) for config in folder.glob("*/adapter_config.json"))
+    """PEFT saves an adapter that has a name in a folder of that name. A trainer's earlier steps are no such thing."""
+    places = [config.parent for config in folder.glob("*/adapter_config.json")]
+    return any(_is_adapter(place) for place in places if not re.fullmatch(r"checkpoint-\d+", place.name))
 
 
 def _is_adapter(folder: Path) -> bool:

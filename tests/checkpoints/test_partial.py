@@ -72,8 +72,11 @@ def test_an_adapter_with_a_name_or_beside_the_weights(tmp_path, refused, counted
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
     assert "PEFT adapter" in str(counted(tmp_path, "--seq-len", "4")["unsupported"])
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
-    report = counted(saved(tmp_path, weights("mamba-130m")))
-    assert report["total"] == MAMBA_130M and "PEFT adapter" in str(report["unsupported"])
+    base = saved(tmp_path, weights("mamba-130m"), "pytorch_model.bin")
+    assert counted(base)["total"] == MAMBA_130M and "PEFT adapter" in str(counted(base)["unsupported"])
+    assert not counted(saved(tmp_path, weights("mamba-130m"), "merged.pt"))["unsupported"]
+    named.rename(tmp_path / "checkpoint-500")
+    assert not counted(base)["unsupported"]
 
 
 def test_a_tuned_prompt(tmp_path, refused):
