@@ -22,7 +22,7 @@ def plot_roofline(trace: AnalyzedTrace, peak: float | None, path: str) -> None:
     for index, (each, intensity) in enumerate(zip(operators, intensities, strict=True)):
         size = 6 + 14 * (each.seconds / busy) ** 0.5
         lines += plot.loglog(intensity, each.flops / each.seconds, "os^Dv"[index % 5], markersize=size, alpha=0.8)
-        labels.append(plots.as_text(f"{each.name[:32]} ({each.seconds / busy:.0%} of time)"))
+        labels.append(plots.as_text(f"{each.name[:32]}, {each.dtype} ({each.seconds / busy:.0%} of time)"))
     peaks = peak or (device.peaks if device else None)
     roofs = {str(each.dtype): peak_for(str(each.dtype), peaks)[0] for each in operators} if peaks else {}
     bandwidth = device.terabytes_per_second * 1e12 if device else None

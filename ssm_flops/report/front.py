@@ -14,11 +14,13 @@ from .layout import input_label
 from .mixing import require_one_task
 from .plots import add_legend, caption, engineering, name_on_figure, new_figure, save, wrapped
 
+# Only what has no other meaning: ADE is also a data set, and "time" is in "test-time accuracy".
 _LOWER_IS_BETTER = re.compile(
-    r"loss(es)?|ppl|perplexity|nll|bp[bcdw]|bits|err(ors?)?|[wcep]er|[fk]id|fvd|n?r?mse|ma[ps]?e|absrel|[ae]pe"
-    r"|lpips|niqe|mpjpe|ece|hd|assd|hausdorff|mce|[af]de|latency|time|memory"
+    r"loss(es)?|ppl|perplexity|nll|entropy|bp[bcdpw]|err(ors?)?|[wce]er|[fk]id|fvd|n?r?mse|ma[ps]?e|absrel|epe"
+    r"|lpips|niqe|mpjpe|ece|assd|hausdorff|chamfer|mce|latency|runtime"
 )
-_HIGHER_IS_BETTER = re.compile(r"acc(uracy)?|m?iou|m?ap|dice|psnr|ssim|bleu|auc|throughput")
+_PHRASES = re.compile(r"\bhd-?95|\bbits[ _/-]*(per|/)|\btime \((ms|s)\b|\bms ?/")
+_REMARK = re.compile(r"\b(no|with|without|w/o?|after|using)\s[^)\]]*", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
 _SMALLEST_AREA, _LARGEST_AREA = 12, 260  # in square points
 
@@ -40,10 +42,9 @@ def is_lower_better(title: str) -> bool:
     said = re.search(r"(higher|lower) (is )?better", title.lower())
     if said:
         return said[1] == "lower"
-    plain = re.sub(r"\([^)]* [^)]*\)|\[[^]]* [^]]*\]|\b(with|without|w/o?|after|at)\s.*", "", title)
+    plain = _REMARK.sub("", title)
     words = [*_WORD.findall(plain), *re.findall("[A-Za-z]+", plain)]
-    is_score = any(_HIGHER_IS_BETTER.fullmatch(word.lower()) for word in words)
-    return not is_score and any(_LOWER_IS_BETTER.fullmatch(word.lower()) for word in words)
+    return any(_LOWER_IS_BETTER.fullmatch(word.lower()) for word in words) or bool(_PHRASES.search(plain.lower()))
 
 
 def plot_front(reports: Sequence[Counts], column: str, results: Mapping[str, float], path: str) -> None:

@@ -55,18 +55,12 @@ def test_the_plot_marks_crossovers_and_draws_memory(command, monkeypatch, tmp_pa
     assert [text.get_text().strip() for text in cost.texts] == ["301"] and memory.get_ylabel() == "Peak memory"
 
 
-@pytest.mark.parametrize(
-    "title", ["Val loss", "ValLoss", "NLL", "LPIPS", "HD95", "Top-1 errors", "Wiki (ppl)", "Acc ↓", "mCE"]
-)
-def test_lower_is_better(title):
-    assert front.is_lower_better(title)
-
-
-@pytest.mark.parametrize(
-    "title", ["Top-1", "Top-1 (no label loss)", "mAP", "Acc (FID)", "Error ↑", "Top-1 with focal loss"]
-)
-def test_higher_is_better(title):
-    assert not front.is_lower_better(title)
+def test_which_way_is_better():
+    lower = ["Val loss", "ValLoss", "NLL", "LPIPS", "HD95", "Top-1 errors", "Wiki (ppl)", "Acc ↓", "mCE", "Dice loss"]
+    lower += ["Pile (val loss)", "Top-1 (error %)", "Depth map RMSE", "Bits per byte", "Time (ms)", "Cross-entropy"]
+    higher = ["Top-1", "Top-1 (no label loss)", "mAP", "Error ↑", "Top-1 with focal loss", "ADE20K", "mIoU (MS)"]
+    higher += ["Images per second", "Real-time FPS", "Top-1 4-bits", "Memory recall"]
+    assert list(filter(front.is_lower_better, lower + higher)) == lower
 
 
 def test_names_that_have_no_room_go_into_a_key(monkeypatch, tmp_path):
