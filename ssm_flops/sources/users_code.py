@@ -60,10 +60,17 @@ def _explained(error: BaseException) -> SsmFlopsError:
             return InputError(f"it needs the module {link.name}, which is not installed{place}: {command}")
         link = link.__cause__ or link.__context__
     message = f"{type(error).__name__}: {str(error)[:600]}{place}"
-    lacks_a_name = isinstance(error, NameError) or isinstance(getattr(error, "obj", None), ModuleType)
-    if lacks_a_name and Absent.starred:
+    if _lacks_an_own_name(error) and Absent.starred:
         message += f". It may be one of the names of {Absent.starred.explained(Absent.starred.name)}"
     return InputError(message)
+
+
+def _lacks_an_own_name(error: BaseException) -> bool:
+    holder = getattr(error, "obj", None)
+    if isinstance(holder, ModuleType):
+        file = vars(holder).get("__file__")
+        return file is not None and not is_installed(file)
+    return isinstance(error, NameError)
 
 
 def _place(error: BaseException) -> str:
