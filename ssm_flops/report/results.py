@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.errors import InputError, about
+from .headers import cell_at, split_sheet
 
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 2**24
 _AS_ASCII = str.maketrans("−０１２３４５６７８９．％", "-0123456789.%")
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*(?:%|±.*)?")
-_NO_VALUE = re.compile(r"n/?a|tb[ad]|oom|nan|[-–—?]+", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d+,\d+\s*%?(\s*±\s*\d+(,\d+)?\s*%?)?")
 _POINT_FOR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}\s*%?")
@@ -124,59 +124,22 @@ def _matches(rows: list[list[str]], known: _Names) -> Counter[int]:
 
 def _joined(rows: list[list[str]], at: int, known: _Names) -> Results:
     """``at`` is the column of the names."""
-    first = next(index for index, row in enumerate(rows) if known.find(_at(row, at)))
-    top, bottom = _header(rows[:first], at)
-    header = _titles(rows[top : bottom + 1])
-    body = [row for row in rows[bottom + 1 :] if row not in rows[top : bottom + 1] and _at(row, at)]
+    named = [index for index, row in enumerate(rows) if known.find(cell_at(row, at))]
+    sheet = split_sheet(rows, at, named[0], named[-1])
+    header, body = sheet.titles, [row for row in sheet.body if cell_at(row, at)]
     for row in body:
         if known.find(row[at]) and any(row[len(header) :]):
             raise InputError(f"the row of {row[at]} is longer than the header; put quotes around a cell with a comma")
-        if not known.find(row[at]) and _key(row[at]) == _key(_at(rows[top], at)) and any(row[at + 1 :]):
-            raise InputError(f"it has a second header ({', '.join(filter(None, row))}); keep one table to a file")
     kept = [index for index, title in enumerate(header) if title and index != at]
-    columns = _with_decimal_points([[_at(row, index) for row in body] for index in kept])
+    columns = _with_decimal_points([[cell_at(row, index) for row in body] for index in kept])
     found: dict[str, list[str]] = {}
     for row, *cells in zip(body, *columns, strict=True):
         name = known.find(row[at])
         if name is not None and found.setdefault(name, cells) != cells:
             raise InputError(f"{row[at]} has two rows that differ")
-    return Results([header[index] for index in kept], found, [row[at] for row in body if not known.find(row[at])])
-
-
-def _at(row: list[str], index: int) -> str:
-    return row[index] if index < len(row) else ""
-
-
-def _is_worded(row: list[str]) -> bool:
-    return not any(_NUMBER.fullmatch(c) or _WITH_COMMA.fullmatch(c) or _NO_VALUE.fullmatch(c) for c in row)
-
-
-def _header(above: list[list[str]], at: int) -> tuple[int, int]:
-    """Its first and last row: the fullest without numbers, and its other half if it has two.
-
-    Titles and other tables may stand above it, and rows of other models below.
-    """
-    candidates = [index for index, row in enumerate(above) if any(row[:at]) or any(row[at + 1 :])]
-    if not candidates:
-        raise InputError("it needs a header, such as Model,Top-1, above the first model")
-    worded = [index for index in candidates if _is_worded(above[index])]
-    fullest = max(worded or candidates, key=lambda index: (sum(map(bool, above[index])), index if worded else -index))
-    for top in (fullest, fullest - 1):  # merged cells leave the lower row blank under the title of the names
-        if top in worded and top + 1 in worded and _at(above[top], at) and not _at(above[top + 1], at):
-            return top, top + 1
-    return fullest, fullest
-
-
-def _titles(header: list[list[str]]) -> list[str]:
-    """A merged cell of the upper row spans the blanks to its right. Titles that repeat are numbered."""
-    titles, group, uses = [], "", Counter[str]()
-    for index in range(max(map(len, header))):
-        upper, lower = _at(header[0], index), _at(header[-1], index) if len(header) == 2 else ""
-        title = f"{upper or group} {lower}".strip() if lower else upper
-        group = (upper or group) if lower else ""
-        uses[title] += 1
-        titles.append(f"{title} ({uses[title]})" if title and uses[title] > 1 else title)
-    return titles
+    others = [row[at] for row in body if not known.find(row[at])]
+    nameless = [f"The row {', '.join(filter(None, row))}" for row in sheet.body if not cell_at(row, at)]
+    return Results([header[index] for index in kept], found, [*others, *nameless])
 
 
 def _with_decimal_points(columns: list[list[str]]) -> list[list[str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from ..report.comparison import Comparison
 from ..report.results import Results, combined
@@ -33,8 +33,11 @@ def merged(entries: Sequence[Entry], tables: Mapping[str, Comparison]) -> Compar
     apart, chosen = [], set()
     for entry, table in zip(entries, parts, strict=True):
         labels = labels_of(rows_of(table), _chosen(entry, table))
-        shared = [name for name in labels if name != entry.name and (uses[name] > 1 or entry.is_named)]
-        names = {name: f"{labels[name]} ({sources[entry.name]})" for name in shared}
+        names = {}
+        for name, label in labels.items():
+            if name != entry.name and uses[name] > 1:
+                names[name] = _unused(label, sources[entry.name], uses)
+                uses[names[name]] = 1
         apart.append(renamed(table, names))
         chosen |= {*_chosen(entry, table), *names.values()}
     rows = [name for table in apart for name in rows_of(table)]
@@ -44,6 +47,15 @@ def merged(entries: Sequence[Entry], tables: Mapping[str, Comparison]) -> Compar
         labels_of(rows, chosen),
         combined([table.results for table in apart], rows),
     )
+
+
+def _unused(label: str, source: str, taken: Container[str]) -> str:
+    """A table that was merged before may hold such a name already."""
+    name, number = f"{label} ({source})", 1
+    while name in taken:
+        number += 1
+        name = f"{label} ({source} {number})"
+    return name
 
 
 def _without_failures(table: Comparison, counted: set[str]) -> Comparison:

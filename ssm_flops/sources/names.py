@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .opening import Given
 
 _SUFFIX = re.compile(r"\.(json|py|pth?|bin|ckpt|safetensors)$")
-_SETTING = re.compile(r"[\w.,+\- ]+=.")
+_SETTING = re.compile(r"[^:=/]+(/\d[^:=/]*)?=.")
 _SAYS_NOTHING = re.compile(r"config|(pytorch_)?models?|net|checkpoint|best|last|(build|create|get|make)(_model)?")
 
 
@@ -57,7 +57,7 @@ def split_name(text: str) -> tuple[str | None, str]:
         return None, text
     for index, character in enumerate(text):
         name, source = text[:index].strip(), text[index + 1 :].strip()
-        if character == "=" and all(name.count(left) <= name.count(right) for left, right in ("()", "[]", "{}")):
+        if character == "=" and sum(map(name.count, "([{")) <= sum(map(name.count, ")]}")):
             if not name or not source:
                 raise InputError(f"{text}: NAME=SOURCE needs both a name and a source")
             if _SETTING.match(source) and not _is_path(source):  # as in Ours, d=4=net.py:Net

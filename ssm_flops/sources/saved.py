@@ -16,11 +16,8 @@ from .settings import Settings
 _LARGEST_FILE = 2**26
 
 
-def saved_table(source: object, name: str) -> Comparison | None:
-    """What ``count`` or ``compare`` wrote to this file, or None for any other source.
-
-    A report of ``count`` goes by ``name``, since two files often hold models of one class.
-    """
+def saved_table(source: object) -> Comparison | None:
+    """What ``count`` or ``compare`` wrote to this file, or None for any other source."""
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).lower().endswith(".json"):
         return None
     path = Path(source).expanduser()
@@ -33,7 +30,7 @@ def saved_table(source: object, name: str) -> Comparison | None:
     if not isinstance(data, dict) or "schema" not in data or not data.keys() & {"reports", "rows"}:
         return None
     try:
-        table = _table(data) if "reports" in data else Comparison([Report.from_dict({**data, "name": name})])
+        table = _table(data) if "reports" in data else Comparison([Report.from_dict(data)])
         for report in table.reports:
             report.render()  # a field of the wrong type shows here, and not in the middle of a table
     except InputError:

@@ -72,7 +72,7 @@ def sweep(entries: Sequence[Entry], settings: Settings, progress: Progress, *, k
 
 
 def _job(entry: Entry, settings: Settings) -> Callable[[], _Counted]:
-    if saved := saved_table(entry.source, entry.name):
+    if saved := saved_table(entry.source):
         return functools.partial(_reopened, entry, saved, settings)
     open_source, runs_code = locate(entry.source, settings)
     work = functools.partial(_counted, entry.name, open_source, settings)
@@ -81,8 +81,8 @@ def _job(entry: Entry, settings: Settings) -> Callable[[], _Counted]:
 
 def _reopened(entry: Entry, saved: Comparison, settings: Settings) -> _Counted:
     rows = rows_of(saved)
-    if entry.is_named and len(rows) == 1:
-        saved = renamed(saved, {rows[0]: entry.name})
+    if len(rows) == 1 and (entry.is_named or not saved.labels):  # two files often hold models of one class
+        saved = renamed(dataclasses.replace(saved, labels={}), {rows[0]: entry.name})
     reports = []
     for report in saved.reports:
         remarks = [f"It is a saved report, so {flag(option)} was not used." for option in unmet(settings, report)]

@@ -20,6 +20,8 @@ TYPED = [f"{name}={source}" for name, source in NAMES.items()]
         ("a.py:Net(depth=4)", None),
         ("A (d=4)=a.py:Net(depth=4)", "A (d=4)"),
         ("A [d=4]=vim-small", "A [d=4]"),
+        ("x in [0,1)=vim-small", "x in [0,1)"),
+        ("r=1/2 (EMA)=vim-small", "r=1/2 (EMA)"),
         ("A, d=4, N=16=a.py:Net(depth=4)", "A, d=4, N=16"),
         ("A=runs/lr=1/a.pth", "A"),
     ],
@@ -68,6 +70,7 @@ def test_a_source_that_fails_keeps_its_row(command, format):
         b"Model,Top-1\nVMamba-T,82.6\nVim-S,80.5\n",
         "\ufeffResults;\r\n\r\nmodel;Top-1\r\nvim-s ;80,5\r\nVMamba-T;82,6\r\n;\r\n".encode(),
         "Top-1\tModel\n82.6\tvmamba-tiny\n80.5\tVim\u2013S\n".encode("utf-16"),
+        b"| Model | Top-1 |\n|:---|---:|\n| VMamba-T | 82.6 |\n| Vim-S | 80.5 |\n",
         b',Top-1\rVMamba-T,"82,6"\rVim-S,"80,5"',
     ],
 )
@@ -86,6 +89,8 @@ def test_results(data, tmp_path):
         ("Model,Top-1\nVim-S,80,5", "longer than the header"),
         ("Model,Top-1,Speed\nVim-S,80.5,1\nVMamba-T,about 82,2", "about 82"),
         ("Model,Top-1\nVim-S,80.5\n\nModel,mIoU\nVMamba-T,47.9", "second header"),
+        (",Top-1\nVim-S,80.5\n\n,mIoU\nVMamba-T,47.9", "second header"),
+        ("Top-1,Model\n80.5,Vim-S\nmIoU,Backbone\n47.9,VMamba-T", "second header"),
         ("Model;Speed\nVim-S;1,250", "thousands or decimals"),
     ],
 )
@@ -149,7 +154,11 @@ def test_a_saved_table_opens_whole(tmp_path, monkeypatch):
     table = ssm_flops.compare({"Lost": "absent.pth", "ViT-B/16": "vim-small"}, keep_going=True).with_results("r.csv")
     Path("t.json").write_text(table.render("json"))
     assert ssm_flops.compare(["t.json"]).render() == table.render()
-    assert list(ssm_flops.compare(["Mine=t.json"]).labels.values()) == ["Lost (Mine)", "ViT-B/16 (Mine)"]
+    assert list(ssm_flops.compare(["Mine=t.json", "ViT-B/16=vim-tiny"]).labels) == [
+        "Lost",
+        "ViT-B/16 (Mine)",
+        "ViT-B/16",
+    ]
     Path("more.csv").write_text("Model,mIoU\nLost,40\n")
     mended = ssm_flops.compare(["t.json", "Lost=vim-tiny"]).with_results("more.csv")
     assert not mended.failed and mended.results.rows == {"ViT-B/16": ["", "80.5"], "Lost": ["40", "70"]}
@@ -169,7 +178,14 @@ def test_a_saved_table_of_one_model_keeps_its_name_and_says_what_it_ignores(tmp_
         ("Run by,A. N. Other,Monday\nModel,Top-1,Top-5", ["Top-1", "Top-5"]),
         ("Model,Top-1,Top-5\nDeiT,n/a,TBD", ["Top-1", "Top-5"]),
         ("Model,ImageNet,\n,Top-1,Top-5", ["ImageNet Top-1", "ImageNet Top-5"]),
-        ("Model,Speed,ImageNet\n,,Top-1", ["Speed", "ImageNet Top-1"]),
+        ("Net,Top-1,Top-5\nDeiT,79.8*,95 (+0.2)", ["Top-1", "Top-5"]),
+        ("Model,Top-1,Top-5\n,Small models,", ["Top-1", "Top-5"]),
+        ("model,top-1,top-5\nModel,Top-1,Top-5,", ["Top-1", "Top-5"]),
+        ("Model,Params,ImageNet\nModel,(M),Top-1", ["Params (M)", "ImageNet Top-1"]),
+        ("Set,Images,Classes,Year\nImageNet,1281167,1000,2012\nModel,Top-1,Top-5", ["Top-1", "Top-5"]),
+        ("Model,Perplexity,\n,1024,2048", ["Perplexity 1024", "Perplexity 2048"]),
+        (",loss,loss\n,mean,std\nmodel,,", ["loss mean", "loss std"]),
+        (",CIFAR,ImageNet\nModel,Top-1,Top-1", ["CIFAR Top-1", "ImageNet Top-1"]),
         ("Model,Acc,Acc", ["Acc", "Acc (2)"]),
     ],
 )
@@ -207,3 +223,15 @@ def test_columns_line_up_beside_wide_characters():
         .splitlines()
     )
     assert [row.partition("7.15 M")[0] for row in rows[4:]] == ["模型一  ", "Mode\u0301le  ", "Models  "]
+
+
+def test_a_table_that_was_merged_before_loses_no_row(tmp_path):
+    (tmp_path / "first.json").write_text(ssm_flops.compare({"A (t)": "vim-small", "A": "vim-tiny"}).render("json"))
+    (tmp_path / "t.json").write_text(ssm_flops.compare({"A": "vmamba-tiny", "Z": "vim-tiny"}).render("json"))
+    table = ssm_flops.compare([tmp_path / "first.json", tmp_path / "t.json"])
+    assert [report.name for report in table.reports] == ["A (t)", "A (first)", "A (t 2)", "Z"]
+
+
+def test_a_row_without_a_name_is_told(tmp_path):
+    (path := tmp_path / "results.csv").write_text("Model,Top-1\nVim-S,80.5\n,mIoU\nVMamba-T,47.9")
+    assert "mIoU" in read_results(str(path), NAMES).unmatched[0]
