@@ -32,6 +32,8 @@ def saved_table(source: object) -> Comparison | None:
     try:
         table = _table(data) if "reports" in data else Comparison([Report.from_dict(data)])
         for report in table.reports:
+            if not isinstance(report.name, str):
+                raise TypeError("its name is not text")
             report.render()  # a field of the wrong type shows here, and not in the middle of a table
     except InputError:
         raise

@@ -235,3 +235,10 @@ def test_a_table_that_was_merged_before_loses_no_row(tmp_path):
 def test_a_row_without_a_name_is_told(tmp_path):
     (path := tmp_path / "results.csv").write_text("Model,Top-1\nVim-S,80.5\n,mIoU\nVMamba-T,47.9")
     assert "mIoU" in read_results(str(path), NAMES).unmatched[0]
+
+
+@pytest.mark.parametrize("damage", [{"name": None}, {"rows": 1}, {"input": None}])
+def test_a_damaged_report_is_refused(damage, tmp_path):
+    (path := tmp_path / "t.json").write_text(json.dumps({**ssm_flops.count("vim-tiny").to_dict(), **damage}))
+    with pytest.raises(InputError, match="not a whole report"):
+        ssm_flops.compare([path])
