@@ -109,7 +109,7 @@ def _csv(document: Document) -> str:
 
 def _as_value(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula."""
-    is_number = re.fullmatch(r"[+-][0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?%?", cell)
+    is_number = re.fullmatch(r"[+-]([0-9]*\.)?[0-9]+([eE][+-]?[0-9]+)?%?", cell)
     return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) and not is_number else cell
 
 

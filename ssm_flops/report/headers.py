@@ -11,7 +11,7 @@ from ..core.errors import InputError
 Row = list[str]
 
 _TITLE_OF_NAMES = re.compile(r"(model|method|backbone|architecture|arch|network)s?([ _]name)?|name", re.IGNORECASE)
-_FIGURE = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?\s*%?(\s*±.*)?")
+_FIGURE = re.compile(r"[+-]?[.,]*\d[\d.,]*([eE][+-]?\d+)?\s*%?(\s*±.*)?")
 _RULE = re.compile(r"(:?-{2,}:?)?")  # as under the header of a table in Markdown
 
 

@@ -18,7 +18,7 @@ from .headers import cell_at, split_sheet
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 2**24
 _AS_ASCII = str.maketrans("−０１２３４５６７８９．％", "-0123456789.%")
-_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*(?:%|±.*)?")
+_NUMBER = re.compile(r"([+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*(?:%|±.*)?")
 _WITH_COMMA = re.compile(r"[+-]?\d+,\d+\s*%?(\s*±\s*\d+(,\d+)?\s*%?)?")
 _POINT_FOR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}\s*%?")
