@@ -28,7 +28,7 @@ def compare_command(flags: Namespace, options: dict[str, Any]) -> tuple[str, lis
             table = table.with_results(flags.results)
         if flags.plot and flags.results:
             table.plot(flags.plot)
-        elif flags.plot:  # whatever results a saved table has brought
+        elif flags.plot:  # the cost alone, even if a saved table has brought results
             dataclasses.replace(table, results=Results()).plot(flags.plot, _crossovers(table, flags.sources, options))
     except SsmFlopsError as error:
         errors.append(error)

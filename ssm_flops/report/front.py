@@ -60,16 +60,16 @@ def plot_front(reports: Sequence[Counts], column: str, results: Mapping[str, flo
         Point(report.total, results[report.name], name_on_figure(report), math.sqrt(area) / 2)
         for report, area in zip(shown, areas, strict=True)
     ]
-    plot = _unlabelled(shown, points, column)
+    plot = _unlabelled(shown, points, areas, column)
     if not label_points(plot, points):  # the names have no room, so they go beside the plot
-        plot = _unlabelled(shown, points, column)
+        plot = _unlabelled(shown, points, areas, column)
         key = [f"{number}  {point.label}".replace("\n", "\n     ") for number, point in enumerate(points, 1)]
         add_legend(plot.figure, [plot.lines[0]] * len(key), key, handlelength=0, handletextpad=0)
         label_points(plot, [point._replace(label=str(number)) for number, point in enumerate(points, 1)])
     save(plot.figure, path)
 
 
-def _unlabelled(shown: Sequence[Counts], points: Sequence[Point], column: str) -> Any:
+def _unlabelled(shown: Sequence[Counts], points: Sequence[Point], areas: Sequence[float], column: str) -> Any:
     lower_is_better = is_lower_better(column)
     front = pareto_front(points, lower_is_better=lower_is_better)
     figure, (plot,) = new_figure(1)
@@ -77,7 +77,6 @@ def _unlabelled(shown: Sequence[Counts], points: Sequence[Point], column: str) -
         figure.set_size_inches(9, 6)
     plot.step([point.x for point in front], [point.y for point in front], where="post", color="C1", linewidth=1)
     colours = ["C1" if any(point[:2] == best[:2] for best in front) else "C0" for point in points]
-    areas = [(2 * point.radius) ** 2 for point in points]
     plot.scatter([point.x for point in points], [point.y for point in points], areas, colours, alpha=0.8, zorder=3)
     inputs = {input_label(report.input) for report in shown}
     cost = f"{shown[0].unit} at {inputs.pop()}" if len(inputs) == 1 else f"{shown[0].unit}, each at its own input"

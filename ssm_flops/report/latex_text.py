@@ -8,17 +8,8 @@ import unicodedata
 _GREEK = """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi
     psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"""
 _SYMBOLS = {
-    **{
-        "×": "times",
-        "·": "cdot",
-        "±": "pm",
-        "≤": "leq",
-        "≥": "geq",
-        "≈": "approx",
-        "≠": "neq",
-        "∼": "sim",
-        "∞": "infty",
-    },
+    **{"×": "times", "·": "cdot", "±": "pm", "∞": "infty"},
+    **{"≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∼": "sim"},
     **{"↑": "uparrow", "↓": "downarrow", "→": "rightarrow", "←": "leftarrow", "↔": "leftrightarrow", "∆": "Delta"},
     **{"✓": "surd", "✔": "surd", "✗": "times", "✘": "times", "★": "star", "⋆": "star", "∗": "ast", "ℓ": "ell"},
     **{"♦": "diamondsuit", "♣": "clubsuit", "♠": "spadesuit", "⊕": "oplus", "⊗": "otimes", "′": "prime"},

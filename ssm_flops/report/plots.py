@@ -14,7 +14,7 @@ from .counts import Counts
 from .formats import printable
 from .layout import convention_sentence
 
-_LINE = 32  # letters of a name or an axis' title
+_LINE = 32  # letters of a name
 _LONGEST_NAME = 90
 _LEGEND_LINE = 0.19  # inches
 _LETTERS_PER_INCH = 14
